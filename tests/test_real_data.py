@@ -84,6 +84,8 @@ def test_tfidf_scores_eighty_percent(banking):
 def test_held_out_sentences_leave_no_phrase_in_training(reviews):
     sizes = {name: len(rows) for name, rows in reviews.splits.items()}
     assert sizes == {"train": 58060, "tune": 800, "certify": 1821, "report": 872}
+    # The shipped adapters never saw these sentences, so they must stay the ones held out.
+    assert sst2.fingerprint(reviews.splits["tune"]).startswith("2aa051d93e5923a4")
     held_out = "\n".join(f" {text} " for text in reviews.splits["tune"].texts)
     assert not [text for text in reviews.splits["train"].texts if f" {text} " in held_out]
 

@@ -53,12 +53,19 @@ def hold_out_sentences(phrases: Rows, count: int) -> tuple[Rows, Rows]:
     sentence and is inside no other row counts as one, and every row inside it leaves with it.
     """
     words = [tuple(str(text).split()) for text in phrases.texts]
-    known = set(words)
-    inside_another = {part for row in known for part in _parts(row) if part in known}
+    stops = {".", "!", "?"}
+    inside_another = {
+        row[start:end]
+        for row in words
+        for end, word in enumerate(row, 1)
+        if word in stops  # no other part could be taken for a sentence
+        for start in range(end)
+        if end - start < len(row)
+    }
     sentences = {
         row: position
         for position, row in enumerate(words)
-        if row not in inside_another and len(row) >= 5 and row[-1] in {".", "!", "?"}
+        if row not in inside_another and len(row) >= 5 and row[-1] in stops
     }
     chosen = np.sort(np.random.default_rng(0).permutation(sorted(sentences.values()))[:count])
     gone = {part for position in chosen for part in (words[position], *_parts(words[position]))}
