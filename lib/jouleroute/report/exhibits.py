@@ -89,7 +89,8 @@ def notebooks_page(run: Run) -> str:
             for data in _shown(cell):
                 if "image/png" in data:
                     png = "".join(data["image/png"].split())
-                    blocks.append(f'<img src="data:image/png;base64,{png}" alt="{_alt(options)}">')
+                    image = f'<p><img src="data:image/png;base64,{png}" alt="{_alt(options)}"></p>'
+                    blocks.append(_fenced(image, "{=html}"))  # or Pandoc spends seconds parsing it
                 elif "text/markdown" in data:
                     blocks.append(data["text/markdown"])
                 elif list(data) == ["text/plain"]:  # and so no progress bar
