@@ -172,6 +172,12 @@ def test_a_newer_or_damaged_router_is_refused(saved):
         Router.load(saved)
 
 
+def test_routing_in_float32_imports_neither_onnx_nor_peft(saved):
+    code = "import sys, jouleroute; jouleroute.Router.load(sys.argv[1])(['good']); "
+    code += "assert not {'onnx', 'peft'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code, saved], check=True)
+
+
 def test_route_answers_each_line_of_a_pipe_before_the_next_is_sent(saved):
     texts = [TEXTS[0], "", TEXTS[1]]
     command = [sys.executable, "-m", "jouleroute", "route", saved, "--threshold", "0"]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones.sessions import open_session
-from jouleroute.backbones.tracing import Graph, Value, int8_product, quantised
+from jouleroute.backbones.tracing import Value, int8_product, quantised
 from jouleroute.errors import JouleRouteError
 
 Layer = Callable[[Tensor], Tensor]
@@ -72,6 +72,8 @@ def joiner(arithmetic: str) -> Callable[..., Layer]:
 
 def integer_product(integers: Tensor, scales: Tensor) -> Layer:
     """(x - 128) @ (integers * scales).T in float32, for x in uint8."""
+    from jouleroute.backbones.onnx_graph import Graph
+
     graph = Graph()
     x = graph.input("x", "u1", ["tokens", integers.shape[1]])
     product = graph("MatMulIntegerToFloat", x, integers.T, 1.0, scales, np.uint8(128))
@@ -112,6 +114,8 @@ def _int8(weight: Tensor, bias: Tensor) -> Callable[[Any], Any]:
 @cache
 def _int8_session(threads: int) -> Any:
     """The graph's own product, for one layer at a time: for features, and for decoders."""
+    from jouleroute.backbones.onnx_graph import Graph
+
     graph = Graph()
     x, integers = graph.input("x", "f4", ["n", "in"]), graph.input("integers", "i1", ["in", "out"])
     scales, bias = (graph.input(name, "f4", ["out"]) for name in ("scales", "bias"))

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 from tqdm import tqdm
@@ -86,6 +85,8 @@ class Trainee:
 
     def _unfreeze(self) -> Any:
         """Make the weights that train, and return peft's wrapper if there is one."""
+        from peft import LoraConfig, get_peft_model  # it takes seconds, and few runs train
+
         source, recipe = self.source, self.recipe
         if source.adapter and recipe.rank:
             adapted, _ = load_unmerged(source)
@@ -213,6 +214,8 @@ class Trainee:
 
     def save(self, folder: Path, with_heads: bool) -> None:
         """Write a peft adapter in float16, or the whole model if every weight was trained."""
+        from peft import get_peft_model_state_dict
+
         folder.mkdir(parents=True, exist_ok=True)
         if self.peft:
             settings = self.peft.peft_config["default"].to_dict()

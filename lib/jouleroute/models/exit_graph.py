@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from jouleroute.backbones.encoder import Encoder
 from jouleroute.backbones.loading import Model
+from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.backbones.traced_rows import TracedRows
-from jouleroute.backbones.tracing import Graph, Value
+from jouleroute.backbones.tracing import Value
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.models.heads import Heads

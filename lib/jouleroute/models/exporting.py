@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers
 
 from jouleroute.backbones.linear import INT8
-from jouleroute.backbones.tracing import Graph
+from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.files import file_hash

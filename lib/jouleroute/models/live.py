@@ -15,11 +15,9 @@ from jouleroute.backbones.loading import Model, has_fingerprint, load_model
 from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.sessions import Encoded
 from jouleroute.backbones.sources import ModelSpec
-from jouleroute.backbones.tracing import Graph
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
-from jouleroute.models import exit_graph
 from jouleroute.models.engine import Answers, Engine
 from jouleroute.models.graph_engine import GraphEngine
 from jouleroute.models.heads import Heads
@@ -76,7 +74,12 @@ def engine_for(
     model: Model, heads: Heads, gate: Gate, classes: int, chunk_tokens: int | None
 ) -> Engine:
     """In int8 the whole router runs as one graph, which is faster, wherever it can be one."""
-    if not model.arithmetic.startswith("int8") or exit_graph.obstacle(model, heads, gate):
+    if not model.arithmetic.startswith("int8"):
+        return LiveEngine(model, heads, chunk_tokens)
+    from jouleroute.backbones.onnx_graph import Graph
+    from jouleroute.models import exit_graph
+
+    if exit_graph.obstacle(model, heads, gate):
         return LiveEngine(model, heads, chunk_tokens)
 
     def encode(texts: Sequence[Text]) -> list[Encoded]:
