@@ -12,7 +12,7 @@ import pytest
 import known_power
 import tiny
 from jouleroute import Run
-from jouleroute.commands.bench import runner
+from jouleroute.commands.bench import probes, runner
 from jouleroute.commands.bench.footprint import footprint
 from jouleroute.commands.bench.runtimes import in_onnx_runtime
 from jouleroute.report import rendering
@@ -30,6 +30,7 @@ def test_every_contender_answers_as_the_study_did_and_gets_its_joules(
     execute("06", run_dir=heads_run, rival=rival)
     monkeypatch.setattr(runner, "footprint", lambda *_: {"load_seconds": 1, "peak_memory_gb": 1})
     monkeypatch.setattr(runner, "REST_SECONDS", 0)
+    monkeypatch.setattr(probes, "TRIES", 1)
     find = runner.meters.find_meter
     monkeypatch.setattr(runner.meters, "find_meter", lambda _, device: find("auto", device))
     race = runner._race

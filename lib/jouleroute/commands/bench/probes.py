@@ -16,6 +16,8 @@ from jouleroute.commands.bench.contenders import BATCH
 from jouleroute.devices import synchronise
 from jouleroute.models import features
 
+TRIES = 40
+
 
 def timed(work: Callable[[], Any], device: str) -> tuple[float, Any]:
     synchronise(device)
@@ -37,8 +39,9 @@ def matrix_peak(device: str) -> dict[str, float]:
     elif linear.fast_precision(device) == "int8":
         whole = linear.integer_product(weight.to(torch.int8), torch.ones(outer))
         products["int8"] = [partial(whole, x.abs().to(torch.uint8))]
+    operations = 2 * rows * inner * outer
     return {
-        name: 2 * rows * inner * outer / min(timed(f, device)[0] for f in ways for _ in range(40))
+        name: operations / min(timed(f, device)[0] for f in ways for _ in range(TRIES))
         for name, ways in products.items()
     }
 
