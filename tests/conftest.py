@@ -4,12 +4,14 @@ import shutil
 import matplotlib
 import pytest
 import yaml
+from papermill.engines import papermill_engines
 
 import tiny
 from jouleroute import JouleRouteError
 from jouleroute.data import sample
 from jouleroute.files import cache_folder
 from jouleroute.report import quarto
+from kernelless import Kernelless
 from notebooks import execute
 
 matplotlib.use("Agg")
@@ -52,6 +54,12 @@ def needs_quarto():
             pytest.skip(str(error))
     if (installed := USERS_CACHE / f"quarto-{quarto.VERSION}").exists():
         (cache_folder() / installed.name).symlink_to(installed)
+
+
+@pytest.fixture
+def no_kernels(monkeypatch):
+    """papermill runs notebooks in this process. The command's own tests keep real kernels."""
+    monkeypatch.setitem(papermill_engines._engines, None, Kernelless)
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
-import nbformat
 import pandas as pd
 import papermill
 import pytest
@@ -16,6 +14,7 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 import browser
+import known_power
 import tiny
 from jouleroute import Gate, JouleRouteError, Router, Run, replay, run_study
 from jouleroute.exits.battery import threshold_at
@@ -158,21 +157,13 @@ def test_from_starts_a_new_folder_with_what_new_seeds_leave_valid(finished, tmp_
     verify(tmp_path)
 
 
-def test_the_report_with_a_meter_gives_joules(finished, tmp_path):
+def test_the_report_with_a_meter_gives_joules(finished, tmp_path, monkeypatch, no_kernels):
     folder = shutil.copytree(finished, tmp_path / "run")
-    prelude = (
-        f"import sys, pathlib; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
-        "import known_power\n"
-        f"world = known_power.install(pathlib.Path({str(tmp_path / 'world')!r}), 'powermetrics')"
-    )
-    for name in ("03_energy.ipynb", "04_stats.ipynb", "06_frontier.ipynb"):
-        notebook = nbformat.read(BUNDLED / "notebooks" / name, 4)
-        notebook.cells.insert(0, nbformat.v4.new_code_cell(prelude if "04" not in name else ""))
-        nbformat.write(notebook, tmp_path / name)
-        parameters = {"run_dir": str(folder), "meter": "powermetrics"}
-        papermill.execute_notebook(
-            tmp_path / name, folder / "notebooks" / name, parameters, progress_bar=False
-        )
+    parameters = {"run_dir": str(folder), "meter": "powermetrics"}
+    with known_power.install(tmp_path / "world", "powermetrics", monkeypatch.setattr):
+        for name in ("03_energy.ipynb", "04_stats.ipynb", "06_frontier.ipynb"):
+            source, target = (parent / "notebooks" / name for parent in (BUNDLED, folder))
+            papermill.execute_notebook(source, target, parameters, progress_bar=False)
     report.render(folder)
     text = prose(folder)
     assert (
@@ -185,7 +176,9 @@ def test_the_report_with_a_meter_gives_joules(finished, tmp_path):
     verify(folder)
 
 
-def test_own_data_from_a_dataframe_keeps_labels_as_text_and_texts_out(tmp_path, needs_quarto):
+def test_own_data_from_a_dataframe_keeps_labels_as_text_and_texts_out(
+    tmp_path, needs_quarto, no_kernels
+):
     rows = tiny.tickets(420, LABELS)
     frame, folder = (
         pd.DataFrame([*rows, ("", "<b>"), ("no label", None)], columns=["Text", "Label"]),

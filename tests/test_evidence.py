@@ -31,11 +31,8 @@ def tables_in(folder):
 
 
 def test_the_first_published_run_renders_with_the_same_tables_and_says_whose_they_are(
-    tmp_path, needs_quarto, monkeypatch
+    tmp_path, needs_quarto, nothing_to_measure, no_kernels
 ):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "no models"))
-    monkeypatch.delenv("JOULEROUTE_DATA", raising=False)
     run = run_study(evidence=FIRST / "published", out=tmp_path / "run")
     assert tables_in(FIRST / "published").items() <= tables_in(run.folder).items()
     page = " ".join((run.folder / "index.html").read_text().split())

@@ -73,7 +73,7 @@ def test_a_setting_that_a_notebook_refuses_leaves_the_run_as_it_was(heads_run, c
     assert contents(heads_run) == before
 
 
-def test_an_interrupted_branch_resumes(heads_run, tmp_path, monkeypatch):
+def test_an_interrupted_branch_resumes(heads_run, tmp_path, monkeypatch, no_kernels):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
