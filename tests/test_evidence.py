@@ -45,6 +45,15 @@ def test_the_first_published_run_renders_with_the_same_tables_and_says_whose_the
     assert (found["guard_passes"].verdict, found["saves_energy"]) == ("no", None)
 
 
+def test_the_command_hands_its_evidence_to_real_kernels(tmp_path, monkeypatch):
+    monkeypatch.delenv("JOULEROUTE_DATA", raising=False)
+    out = tmp_path / "run"
+    command = ["run", "--evidence", str(PUBLISHED), "--out", str(out), "--only", "01,02"]
+    assert main([*command, "--no-report"]) == 0
+    assert "certified.csv" in tables_in(out)
+    assert tables_in(out).items() <= tables_in(PUBLISHED).items()
+
+
 @pytest.mark.parametrize("stages", ["", "04", "03 06"])
 def test_a_report_is_composed_of_whichever_notebooks_have_run(stages, tmp_path, nothing_to_measure):
     for stage in ("01", "02", *stages.split()):
