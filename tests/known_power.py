@@ -20,7 +20,7 @@ def joules(tokens, layers):
     return WATTS * tokens * (SECONDS_PER_TOKEN_EMBEDDED + layers * SECONDS_PER_TOKEN_LAYER)
 
 
-def install(folder, meter, patch=setattr, watts=lambda world, index: WATTS, busy=1.0, call=0.0):
+def install(folder, meter, patch, watts=lambda world, index: WATTS, busy=1.0, call=0.0):
     """Return the installed world. `watts` gives the power above idle while a block runs.
 
     A block keeps the share `busy` of the device at work, and takes `call` seconds to call at all.
