@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 
@@ -50,6 +51,17 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(
     assert main(arguments) == 1
     output = capsys.readouterr()
     assert cause in output.err and not output.out and not list(tmp_path.iterdir())
+
+
+def test_each_command_in_one_process_shows_a_repeated_warning_once(monkeypatch, capsys):
+    def verify(_):
+        warnings.warn("a doubt", stacklevel=1)
+        warnings.warn("a doubt", stacklevel=1)
+
+    monkeypatch.setattr("jouleroute.commands.verify.verify", verify)
+    for _ in range(2):
+        assert main(["verify", "."]) == 0
+        assert capsys.readouterr().err == "jouleroute: warning: a doubt\n"
 
 
 def test_values_are_yaml_except_where_they_are_text():

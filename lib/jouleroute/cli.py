@@ -6,6 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning_once, set())
             return arguments.action(arguments) or 0
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -53,10 +54,7 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-_SHOWN: set[str] = set()
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if str(message) not in _SHOWN:
-        _SHOWN.add(str(message))
+def _show_warning_once(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    if str(message) not in shown:
+        shown.add(str(message))
         print(f"jouleroute: warning: {message}", file=sys.stderr)
