@@ -7,7 +7,7 @@ import yaml
 from papermill.engines import papermill_engines
 
 import tiny
-from jouleroute import JouleRouteError
+from jouleroute import JouleRouteError, network
 from jouleroute.data import sample
 from jouleroute.files import cache_folder
 from jouleroute.report import quarto
@@ -15,7 +15,7 @@ from kernelless import Kernelless
 from notebooks import execute
 
 matplotlib.use("Agg")
-USERS_CACHE = cache_folder()
+USERS_QUARTO = cache_folder() / f"quarto-{quarto.VERSION}"
 
 
 def pytest_addoption(parser):
@@ -36,24 +36,37 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Features go to a cache of the tests' own."""
+def fixtures_cache(tmp_path_factory):
+    """The cache of fixtures that outlive a test, so that they leave the user's alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JOULEROUTE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_by_other_tests(request, monkeypatch, tmp_path_factory):
+    """Which tests share a process depends on their speed, so each starts with an empty cache."""
+    monkeypatch.setenv("JOULEROUTE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(network, "_OUTAGES", {})
+    if "needs_quarto" in request.fixturenames:
+        link_quarto()
+
+
+def link_quarto():
+    if USERS_QUARTO.exists():
+        (cache_folder() / USERS_QUARTO.name).symlink_to(USERS_QUARTO)
 
 
 @pytest.fixture(scope="session")
 def needs_quarto():
     """Quarto is large, so the tests share the one in the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JOULEROUTE_CACHE", str(USERS_CACHE))
+        patch.setenv("JOULEROUTE_CACHE", str(USERS_QUARTO.parent))
         try:
             quarto.command()
         except JouleRouteError as error:
             pytest.skip(str(error))
-    if (installed := USERS_CACHE / f"quarto-{quarto.VERSION}").exists():
-        (cache_folder() / installed.name).symlink_to(installed)
+    link_quarto()
 
 
 @pytest.fixture

@@ -130,7 +130,6 @@ def serve(monkeypatch):
     """Start a local server that gives these (status, headers) in turn, then the last for ever."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(network, "_OUTAGES", {})
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     servers = []
 
@@ -191,7 +190,6 @@ def test_quarto_is_pinned_and_each_installers_error_is_shown(tmp_path, monkeypat
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("JOULEROUTE_CACHE", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(quarto, "_install", quarto._install.__wrapped__)
     causes = "quarto.org.*\nconda-forge: cannot solve\nPyPI: ValueError: no archive$"
