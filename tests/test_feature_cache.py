@@ -15,7 +15,6 @@ TEXTS = tiny.sentences(30)
 
 @pytest.fixture
 def spec(tmp_path, monkeypatch):
-    monkeypatch.setenv("JOULEROUTE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(features, "SHARD_ROWS", 10)
     return ModelSpec(tiny.save(tmp_path / "model", "llama"), prompt=tiny.PROMPT)
 
