@@ -55,6 +55,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _show_warning_once(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    # The "once" filter forgets what it has shown whenever a library changes the filters.
     if str(message) not in shown:
         shown.add(str(message))
         print(f"jouleroute: warning: {message}", file=sys.stderr)

@@ -56,7 +56,7 @@ def command() -> Command:
     return found
 
 
-@cache  # one attempt for each command
+@cache  # one attempt in a process
 def _install() -> str:
     prefix, failures = _conda_prefix(), {}
     create = ["create", "-y", "-q", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
