@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -111,7 +112,7 @@ def classes_of(
     read: list[Usable], model_classes: list[str] | None, label_map: dict[str, str]
 ) -> tuple[list[str], dict[str, int]]:
     """The classes, and each label's class."""
-    labels = {label for one in read for label in one.labels or []}
+    labels = Counter(label for one in read for label in one.labels or [])
     if labels and not all(one.labels for one in read):
         raise JouleRouteError(
             f"{'--test-data' if read[0].labels else '--data'} has no labels, and the other has. "

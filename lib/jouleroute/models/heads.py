@@ -53,6 +53,7 @@ class Heads:
     weight: np.ndarray
     bias: np.ndarray
     seed: int = 0
+    shares: np.ndarray | None = None  # of the classes in training: the answer to an unreadable text
 
     @classmethod
     def none(cls, depth: int) -> "Heads":
@@ -64,7 +65,8 @@ class Heads:
         with safe_open(path, "np") as stored:
             about = json.loads(stored.metadata()["heads"])
             weight, bias = stored.get_tensor("weight"), stored.get_tensor("bias")
-        return cls(about["pooling"], tuple(about["layers"]), weight, bias, about["seed"])
+            shares = stored.get_tensor("shares") if "shares" in stored.keys() else None  # noqa: SIM118
+        return cls(about["pooling"], tuple(about["layers"]), weight, bias, about["seed"], shares)
 
     @classmethod
     def shipped_with(cls, adapter: Path) -> "Heads":
@@ -82,6 +84,7 @@ class Heads:
         about = json.dumps({"pooling": self.pooling, "layers": self.layers, "seed": self.seed})
         # Written as bytes, since save_file would make a file that only its owner can read.
         tensors = {"weight": self.weight.copy(), "bias": self.bias.copy()}
+        tensors |= {} if self.shares is None else {"shares": self.shares}
         path.write_bytes(save(tensors, {"heads": about}))
 
     def top_only(self) -> "Heads":

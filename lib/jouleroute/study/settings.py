@@ -84,6 +84,9 @@ class Settings:
     train_passes: float | None = _in("01b", None)
     train_minutes: float | None = _in("01b", None)
     narrow_adapter: str | None = _in("06", None)
+    group_column: str | None = _in("01", None)
+    class_weight: Literal["balanced"] | None = _in("01", None)
+    protect: list[str] | None = _in("02", None)
 
     def of(self, stage: str) -> dict[str, Any]:
         own = [f.name for f in fields(self) if f.metadata.get("stage") == stage]
