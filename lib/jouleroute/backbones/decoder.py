@@ -40,6 +40,7 @@ class Decoder:
         self.heads, self.kv_heads = parts.heads, parts.kv_heads
         self.rounds_shapes = self.device.type != "cpu"
         self.max_tokens = tokenizing.token_limit(model, tokenizer, parts, max_tokens)
+        self.meaningless = tokenizing.meaningless_ids(tokenizer)
         self.embeddings, self.final_norm = parts.words, parts.final_norm
         self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
         self._head_norms = [block.head_norms for block in parts.blocks]
@@ -65,6 +66,10 @@ class Decoder:
             inputs = tokenizing.encode(self.tokenizer, texts, self.max_tokens, whole=False)
         tokenizing.require_known(inputs, self.tokenizer, len(self.embeddings.weight), None)
         return [self._up_to_what_is_read(row) for row in inputs]
+
+    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
+        own = ([] if row.empty else row.ids[slice(*row.span)] for row in inputs)  # less the prompt
+        return np.array([self.meaningless.issuperset(ids) for ids in own], bool)
 
     def within_limit(self, texts: Sequence[Text]) -> list[str]:
         """What goes into the prompt. The text is cut and not the prompt, which asks a question."""
@@ -92,7 +97,8 @@ class Decoder:
         shared = 0
         while shared < min(first, len(self.prefix_ids)) and ids[shared] == self.prefix_ids[shared]:
             shared += 1
-        return Tokens(ids[shared:], (first - shared, last + 1 - shared), truncated, shared)
+        span = (first - shared, last + 1 - shared)
+        return Tokens(ids[shared:], span, truncated, shared, empty=not inside)
 
     def _up_to_what_is_read(self, row: Tokens) -> Tokens:
         """transformers' classifier reads the last token that is not padding, which EOS can be."""

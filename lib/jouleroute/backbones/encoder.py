@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,7 @@ class Encoder:
         self.rounds_shapes = self.device.type != "cpu"
         self.prefix_ids: list[int] = []  # attention looks both ways, so nothing can be shared
         self.max_tokens = tokenizing.token_limit(model, tokenizer, parts, max_tokens)
+        self.meaningless = tokenizing.meaningless_ids(tokenizer)
         self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
         self.parts = replace(parts, blocks=[])  # `join` may have copied their weights
         rotations = blocks.rotations(parts, power_of_two(max(self.max_tokens, 8)))
@@ -43,6 +45,9 @@ class Encoder:
         types = len(parts.types.weight) if parts.types else None
         tokenizing.require_known(inputs, self.tokenizer, len(parts.words.weight), types)
         return inputs
+
+    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
+        return np.array([self.meaningless.issuperset(row.ids) for row in inputs], bool)
 
     def embed(self, ids: Tensor, chunk: Chunk) -> Tensor:
         parts = self.parts

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones.packing import Chunk, Tokens, cut, filled, offsets_within, power_of_two
@@ -25,6 +26,9 @@ class Backbone(Protocol):
     classify: Callable[[Tensor], Tensor] | None
 
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]: ...
+    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
+        """For each input, whether its text has no token that the model knows."""
+
     def embed(self, ids: Tensor, chunk: Chunk) -> Tensor: ...
     def block(self, index: int, hidden: Tensor, chunk: Chunk) -> Tensor: ...
 
@@ -43,6 +47,7 @@ class Live:
 
     def __init__(self, backbone: Backbone, inputs: Sequence[Tokens], chunk_tokens: int):
         self.backbone, self.chunk_tokens, self.layer = backbone, chunk_tokens, 0
+        self.inputs = inputs
         self.rows = np.argsort([len(tokens.ids) for tokens in inputs], kind="stable")
         ordered = [inputs[row] for row in self.rows]
         self.lengths = np.array([len(tokens.ids) for tokens in ordered])
@@ -63,7 +68,10 @@ class Live:
         self.layer += 1
 
     def pool(self, pooling: str) -> Tensor:
-        """(live rows, width) in float32: the `first` token, the `last`, or the text's `mean`."""
+        """(live rows, width) in float32: the `first` token, the `last`, or the text's `mean`.
+
+        `unit` is the mean scaled to length 1, which is a sentence embedding.
+        """
         return self._pooled(pooling)[: len(self.rows)]
 
     def read(self, pooling: str, head: Callable[[Tensor], Tensor] | None = None) -> np.ndarray:
@@ -82,6 +90,8 @@ class Live:
         self.hidden = self.hidden.index_select(0, self._laid_out(were_at))
 
     def _pooled(self, pooling: str) -> Tensor:
+        if pooling == "unit":
+            return F.normalize(self._pooled("mean"))
         count = len(self.rows)
         count = power_of_two(count) if self.backbone.rounds_shapes else count
         if pooling != "mean":

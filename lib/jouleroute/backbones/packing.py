@@ -19,6 +19,7 @@ class Tokens:
     truncated: bool
     shared: int = 0
     types: list[int] | None = None  # None where every token has type 0, as in a single text
+    empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
 
 
 def clip(texts: Sequence[str], max_tokens: int, side: str = "right") -> list[str]:

@@ -1,5 +1,6 @@
 """Raw text to token ids, by the model's own tokenizer and with its own way of cutting."""
 
+from collections import Counter
 from collections.abc import Sequence
 from threading import Lock
 from typing import Any
@@ -11,6 +12,8 @@ from jouleroute.text import Text
 
 # A tokenizer stores each call's truncation, so a call from another thread would change it midway.
 _ONE_CALL = Lock()
+_USUAL_LIMIT = 512
+_WORD_START = "▁"  # SentencePiece puts it before a word, even an unknown one
 
 
 def call(tokenizer: Any, *texts: Sequence[str], limit: int | None = None, **options: Any) -> Any:
@@ -42,6 +45,24 @@ def encode(tokenizer: Any, texts: Sequence[Text], limit: int, whole: bool = True
         sides = list(zip(*(_shortened_pair(tokenizer, pair, limit) for pair in pairs.values())))
         found.update(zip(pairs, _encode(tokenizer, sides, limit, whole)))
     return [found[row] for row in range(len(texts))]
+
+
+def meaningless_ids(tokenizer: Any) -> frozenset[int]:
+    """Tokens that say nothing of a text: the unknown one, and marks around texts and words."""
+    marks = [token for row in encode(tokenizer, ["", ("", "")], _USUAL_LIMIT) for token in row.ids]
+    named = [tokenizer.unk_token_id, tokenizer.convert_tokens_to_ids(_WORD_START)]
+    return frozenset(token for token in marks + named if token is not None)
+
+
+def unknown_share(tokenizer: Any, texts: Sequence[Text]) -> float:
+    """The share of the texts' own tokens that are unknown. A long text counts by its start."""
+    unknown, marks = tokenizer.unk_token_id, meaningless_ids(tokenizer)
+    counts: Counter[int] = Counter()
+    for start in range(0, len(texts), 1000):  # in parts, to bound the memory
+        rows = encode(tokenizer, texts[start : start + 1000], _USUAL_LIMIT)
+        counts.update(token for row in rows for token in row.ids)
+    known = sum(count for token, count in counts.items() if token not in marks)
+    return counts[unknown] / max(counts[unknown] + known, 1)
 
 
 def shortened(tokenizer: Any, text: str, limit: int) -> str:

@@ -1,5 +1,6 @@
 """Packed tokens inside a graph: what `Chunk` and `Live` do in PyTorch, as ONNX operators."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -40,6 +41,7 @@ class TracedRows:
     padding: Value  # (rows, 1, 1, keys) added to the scores
     back: Value  # (tokens, heads) where in its row's (heads * queries) a token's result is
     stride: Value  # heads * queries
+    unreadable: Value | None = None  # (rows, 1) true where the model knows none of the tokens
     positions: Value | None = None  # (tokens,) only until the embeddings are made
     types: Value | None = None
 
@@ -64,9 +66,17 @@ class TracedRows:
         keys = slots((longest + (KEYS_AT_ONCE - 1)) / KEYS_AT_ONCE * KEYS_AT_ONCE, 1)
         padding = g("Greater", keys.positions, last.reshape(-1, 1, 1, 1)).cast("f4") * _HIDDEN
         back = positions.reshape(-1, 1) + longest * np.arange(heads)
-        layout = (lengths, starts, row, queries, keys, padding, back, longest * heads, positions)
+        layout = (lengths, starts, row, queries, keys, padding, back, longest * heads)
         packed_types = g("GatherND", types, real) if types else None
-        return g("GatherND", ids, real), cls(g, heads, width, max_tokens, *layout, packed_types)
+        rows = cls(g, heads, width, max_tokens, *layout, positions=positions, types=packed_types)
+        return g("GatherND", ids, real), rows
+
+    def noting_unreadable(self, ids: Value, mask: Value, meaningless: Set[int]) -> "TracedRows":
+        """Note the rows that have only `meaningless` tokens. Inputs are (rows, tokens)."""
+        g = self.graph
+        matches = g("Equal", ids.reshape(0, 0, 1), sorted(meaningless)).cast("i8")
+        counts = g("ReduceSum", matches * mask.reshape(0, 0, 1), [1, 2], keepdims=0)
+        return replace(self, unreadable=g("Equal", counts, self.lengths).reshape(-1, 1))
 
     def positions_past(self, padding: int, ids: Value) -> Value:
         """RoBERTa's positions, which count from after the padding id and pass over it."""
@@ -89,13 +99,16 @@ class TracedRows:
             keys=replace(self.keys, offsets=self.keys.offsets.take(kept)),
             padding=self.padding.take(kept),
             back=self.back.take(tokens),
+            unreadable=self.unreadable and self.unreadable.take(kept),
         )
 
     def pool(self, packed: Value, pooling: str) -> Value:
-        """(rows, ...) from (tokens, ...): each row's `first` token, or the `mean` of all."""
+        """(rows, ...) from (tokens, ...): each row's `first` token, `mean` or `unit` mean."""
         if pooling == "first":
             return packed.take(self.starts)
         g = self.graph
+        if pooling == "unit":
+            return g("LpNormalization", self.pool(packed, "mean"))
         # Differences of a running sum, in float64 so that earlier rows leave no trace.
         sums = g("Pad", g("CumSum", packed.cast("f8"), 0), [1, 0, 0, 0])
         totals = sums.take(self.starts + self.lengths) - sums.take(self.starts)

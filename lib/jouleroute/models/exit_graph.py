@@ -5,6 +5,7 @@ Each head's `If` holds all the layers above it, so a layer that no row reaches c
 
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
@@ -55,8 +56,8 @@ def trace(
             return backbone.classify(rows.pool(hidden, backbone.summary))
         linear: Any = F.linear
         weight, bias = torch.tensor(heads.weight[head]), torch.tensor(heads.bias[head])
-        if heads.pooling == "first":
-            return linear(rows.pool(hidden, "first"), weight, bias)
+        if heads.pooling != "mean":
+            return linear(rows.pool(hidden, heads.pooling), weight, bias)
         return rows.pool(linear(hidden, weight, bias), "mean")  # far fewer numbers to average
 
     def climb(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
@@ -64,6 +65,8 @@ def trace(
         for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
             hidden = backbone.block(index, hidden, rows)
         logits = logits_of(head, hidden, rows)
+        if heads.shares is not None:
+            logits = graph("Where", rows.unreadable, np.log(heads.shares), logits)
         probabilities = graph("Softmax", logits)
         layer = graph("Expand", heads.layers[head], graph("Shape", rows.lengths))
         if head == len(heads.layers) - 1:
@@ -85,6 +88,8 @@ def trace(
 
     shape = (backbone.heads, backbone.width, backbone.max_tokens)
     packed, rows = TracedRows.pack(ids, mask, types, *shape)
+    if heads.shares is not None:
+        rows = rows.noting_unreadable(ids, mask, backbone.meaningless)
     probabilities, layer = climb(0, backbone.embed(packed, rows), rows, [])
     graph.output(probabilities, "probabilities", "f4", ["rows", classes])
     graph.output(layer, "layer", "i8", ["rows"])

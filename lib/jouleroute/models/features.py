@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from filelock import FileLock
 from safetensors import safe_open
 from safetensors.numpy import save_file
@@ -27,9 +29,12 @@ class Features:
     shards: list[Path]
     tokens: np.ndarray  # per row, the tokens that go through a block
     truncated: np.ndarray
+    unreadable: np.ndarray  # per row, whether the model knows none of its tokens
 
     def layer(self, pooling: str, layer: int) -> np.ndarray:
         """(rows, width) after `layer`, counted from 1."""
+        if pooling == "unit":
+            return F.normalize(torch.from_numpy(self.layer("mean", layer))).numpy()
         return self._read(f"{pooling}.{layer}")
 
     def own_logits(self) -> np.ndarray:
@@ -39,7 +44,8 @@ class Features:
     def by_shard(self) -> Iterator[tuple[slice, "Features"]]:
         for index, shard in enumerate(self.shards):
             rows = slice(index * SHARD_ROWS, (index + 1) * SHARD_ROWS)
-            yield rows, Features([shard], self.tokens[rows], self.truncated[rows])
+            about = (self.tokens[rows], self.truncated[rows], self.unreadable[rows])
+            yield rows, Features([shard], *about)
 
     def _read(self, name: str) -> np.ndarray:
         parts = []
@@ -51,15 +57,16 @@ class Features:
 
 def extract(model: Model, texts: Sequence[Text], name: str = "features") -> Features:
     """Return the texts' features, computing only the shards that are absent or damaged."""
-    shards, tokens, truncated = [], [], []
+    shards, tokens, truncated, unreadable = [], [], [], []
     with tqdm(total=len(texts), desc=name, unit="text", delay=2, mininterval=1) as progress:
         for start in range(0, len(texts), SHARD_ROWS):
             inputs = model.backbone.tokenize(texts[start : start + SHARD_ROWS])
             shards.append(_shard(model, inputs))
             tokens += [len(row.ids) for row in inputs]
             truncated += [row.truncated for row in inputs]
+            unreadable += model.backbone.unreadable(inputs).tolist()
             progress.update(len(inputs))
-    return Features(shards, np.array(tokens), np.array(truncated))
+    return Features(shards, np.array(tokens), np.array(truncated), np.array(unreadable, bool))
 
 
 def _shard(model: Model, inputs: list[Tokens]) -> Path:

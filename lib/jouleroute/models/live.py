@@ -46,11 +46,14 @@ class LiveEngine:
         shape = (len(live.rows), len(self.layers))
         prediction, confidence, entropy = (np.zeros(shape, kind) for kind in ("i2", "f4", "f4"))
         left_at = np.zeros(len(live.rows), int)
+        unreadable = self.model.backbone.unreadable(live.inputs)
         for head, layer in enumerate(self.layers):
             while live.layer < layer:
                 live.advance()
             rows, so_far = live.rows, (live.rows, slice(head + 1))
             logits = self._logits(head, live)  # one round trip per layer
+            if self.heads.shares is not None:
+                logits[unreadable[rows]] = np.log(self.heads.shares)
             if head == 0:
                 latest = np.empty_like(logits)
             latest[rows], left_at[rows] = logits, layer
