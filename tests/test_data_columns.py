@@ -1,5 +1,6 @@
 """Which columns are read, what is doubted, and what `preview` shows."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -10,6 +11,8 @@ import pandas as pd
 import pytest
 
 from jouleroute.cli import main
+from jouleroute.data import usable
+from jouleroute.data.columns import Wanted
 from jouleroute.data.own import load
 from jouleroute.errors import JouleRouteError
 
@@ -98,6 +101,24 @@ def test_text_without_spaces_is_not_taken_for_ids():
 def test_doubts(columns, doubt):
     with pytest.warns(UserWarning, match=doubt):
         load(pd.DataFrame(columns), model_classes=TEAMS[:2] if len(columns) == 1 else None)
+
+
+def test_groups_are_read_only_when_named():
+    frame = pd.DataFrame({"text": ["a", "", "b", "c"], "group": [7, 7, None, 8], "label": "x"})
+    (plain,) = usable.read(frame, None, Wanted(), None)
+    assert plain.groups is None and "group_column" not in plain.columns
+    assert plain.digest() == hashlib.sha256(b'["a", "x"]["b", "x"]["c", "x"]').hexdigest()
+    for name in ("Group", "2"):
+        (read,) = usable.read(frame, None, Wanted(group=name), None)
+        assert (read.groups, read.columns["group_column"]) == (["7", "", "8"], "group")
+        assert read.digest() != plain.digest()
+
+
+def test_the_groups_are_not_taken_for_the_labels():
+    frame = pd.DataFrame({"text": ASKS, "topic": [*"abcd"] * 10, "desk": TEAMS})
+    assert usable.read(frame, None, Wanted(group="topic"), None)[0].labels == TEAMS
+    with pytest.raises(JouleRouteError, match="two roles"):
+        usable.read(frame, None, Wanted(label="desk", group="desk"), None)
 
 
 def test_preview_shows_what_a_run_would_read(tmp_path):

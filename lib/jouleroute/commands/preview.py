@@ -18,6 +18,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
     add("--text-column", metavar="C", help="the column of texts")
     add("--pair-column", metavar="C", help="the column with the second text of a pair, or `none`")
     add("--label-column", metavar="C", help="the column of labels, or `none`")
+    add("--group-column", metavar="C", help="rows that share this column count as one")
     add("--label-map", metavar="A=B,...", help="rename or merge labels")
     add("--encoding", metavar="NAME", help="the file's encoding, where it cannot be told")
 
@@ -28,7 +29,8 @@ def preview(arguments: Any) -> None:
     from jouleroute.data.columns import Wanted
     from jouleroute.study import settings
 
-    wanted = Wanted(arguments.text_column, arguments.label_column, arguments.pair_column)
+    columns = arguments.text_column, arguments.label_column, arguments.pair_column
+    wanted = Wanted(*columns, group=arguments.group_column)
     read = usable.read(arguments.data, arguments.test_data, wanted, arguments.encoding)
     labels = [label for one in read for label in one.labels or []]
     label_map = settings.parse("label_map", arguments.label_map) if arguments.label_map else {}

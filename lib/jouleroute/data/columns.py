@@ -3,7 +3,7 @@
 import re
 import statistics
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from typing import NamedTuple
@@ -30,12 +30,14 @@ class Wanted:
     """The user's choice of columns: each a name, a number from 1, or None to find it.
 
     With `every_row`, empty rows and repeats of the header are kept, so that answers line up.
+    A column of groups is never guessed.
     """
 
     text: str | None = None
     label: str | None = None
     pair: str | None = None
     every_row: bool = False
+    group: str | None = None
 
     @property
     def no_labels(self) -> bool:
@@ -62,6 +64,7 @@ class Columns(NamedTuple):
     text: int
     pair: int | None
     label: int | None
+    group: int | None
 
     def texts(self, table: Table) -> list[Text]:
         first = table.texts(self.text)
@@ -116,18 +119,19 @@ def find(table: Table, wanted: Wanted) -> Columns:
     if not table.names:
         raise JouleRouteError("It has no rows.")
     pair = _named(table, wanted, "pair") if wanted.pair else None
-    text, label = (_named(table, wanted, role, besides=pair) for role in OTHER_NAMES)
+    group = _named(table, wanted, "group") if wanted.group else None
+    text = _named(table, wanted, "text", besides=[pair])
+    label = _named(table, wanted, "label", besides=[pair, None if wanted.label else group])
     if text is None:
-        others = [
-            i for i in _others(table, pair, label) if wanted.fit("label", table.names[i]) < EXACT
-        ]
+        others = _others(table, pair, label, group)
+        others = [i for i in others if wanted.fit("label", table.names[i]) < EXACT]
         if len(others) != 1:
             raise JouleRouteError(f"Cannot tell which column holds the text. {_how(table, 'text')}")
         text = others[0]
     if not wanted.pair and Wanted().fit("text", table.names[text]):
         pair = next((i for i in _partners(table, text) if i != label), None)
     if label is None and not wanted.no_labels:
-        others = _others(table, text, pair)
+        others = _others(table, text, pair, group)
         likely = [i for i in others if repeats(table.column(i))]
         if likely and len(others) > 1:
             raise JouleRouteError(
@@ -135,9 +139,10 @@ def find(table: Table, wanted: Wanted) -> Columns:
                 "With a fine-tuned --model, --label-column none does without labels."
             )
         label = likely[0] if likely else None
-    if text in (label, pair) or (pair is not None and pair == label):
+    if text in (label, pair) or (label is not None and label in (pair, group)):
         raise JouleRouteError(f"One column is given two roles. {_how(table, 'text')}")
-    return Columns(text, pair, label if label is not None and any(table.texts(label)) else None)
+    labelled = label is not None and any(table.texts(label))
+    return Columns(text, pair, label if labelled else None, group)
 
 
 def choose(table: Table, wanted: Wanted) -> tuple[list[Text], list[str] | None]:
@@ -152,7 +157,7 @@ def repeats(values: Iterable[object]) -> bool:
     return 2 <= len(set(filled)) <= len(filled) / 2
 
 
-def _named(table: Table, wanted: Wanted, role: str, besides: int | None = None) -> int | None:
+def _named(table: Table, wanted: Wanted, role: str, besides: Container[object] = ()) -> int | None:
     asked = getattr(wanted, role)
     if wanted.without(role):
         return None
@@ -160,7 +165,7 @@ def _named(table: Table, wanted: Wanted, role: str, besides: int | None = None) 
         return table.names.index(asked)
     if asked and asked.isdecimal() and 1 <= int(asked) <= len(table.names):
         return int(asked) - 1
-    fits = [0 if i == besides else wanted.fit(role, name) for i, name in enumerate(table.names)]
+    fits = [0 if i in besides else wanted.fit(role, name) for i, name in enumerate(table.names)]
     best = [i for i, fit in enumerate(fits) if fit and fit == max(fits)]
     if asked and (not best or asked.isdecimal()):
         raise JouleRouteError(f"It has no column {asked!r}. {_how(table, role)}")

@@ -26,7 +26,8 @@ def read(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
     if wanted.fit("text", first) == EXACT:
         return _one_column(lines, wanted, tabular=True)
     # Prose is full of commas, so they only make columns in a file that is said to have some.
-    numbered = any((name or "").isdecimal() for name in (wanted.text, wanted.label, wanted.pair))
+    asked = (wanted.text, wanted.label, wanted.pair, wanted.group)
+    numbered = any((name or "").isdecimal() for name in asked)
     allowed = separators if tabular or numbered or (wanted.label and not wanted.no_labels) else "\t"
     samples = {separator: _sample(lines, separator) for separator in allowed}
     if split := {key: _even(rows) for key, rows in samples.items() if _split(rows) > 0.8}:

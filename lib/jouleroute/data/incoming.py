@@ -50,6 +50,27 @@ def batches(
                 yield [clean(line) for line in batch]
 
 
+def grouped(
+    source: str | Path | BinaryIO,
+    group_column: str,
+    *,
+    text_column: str | None = None,
+    pair_column: str | None = None,
+    encoding: str | None = None,
+) -> tuple[list[Text], list[str]]:
+    """A table's texts, as `batches` gives them, and each row's group: "" if its cell is blank."""
+    wanted = columns.Wanted(text_column, "none", pair_column, every_row=True, group=group_column)
+    with about(source if isinstance(source, str | Path) else "The input"):
+        if isinstance(source, str | Path):
+            table = formats.from_file(source, wanted, encoding)
+        else:
+            table = formats.from_bytes(source.read(), Path("input"), wanted, encoding)
+        found = columns.find(table, wanted)
+        if texts := found.texts(table):
+            doubts.check(table, wanted, found)
+        return texts, [""] * len(texts) if found.group is None else table.texts(found.group)
+
+
 def _rows(table: Table, wanted: columns.Wanted, size: int) -> Iterator[list[Text]]:
     if table.names and (texts := (found := columns.find(table, wanted)).texts(table)):
         doubts.check(table, wanted, found)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from jouleroute.data import limits
@@ -10,7 +10,9 @@ from jouleroute.data.table import as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
 
-def own_classes(labels: set[str], label_map: dict[str, str]) -> tuple[list[str], dict[str, int]]:
+def own_classes(
+    labels: Counter[str], label_map: dict[str, str]
+) -> tuple[list[str], dict[str, int]]:
     """Return the sorted classes, and each label's class. `label_map` renames or merges labels."""
     renamed = dict(zip(sorted(labels), _renamed(sorted(labels), label_map, "The data")))
     classes = sorted(set(renamed.values()))
@@ -31,7 +33,7 @@ def own_classes(labels: set[str], label_map: dict[str, str]) -> tuple[list[str],
 
 
 def match_model(
-    labels: set[str], outputs: list[str], label_map: dict[str, str]
+    labels: Counter[str], outputs: list[str], label_map: dict[str, str]
 ) -> tuple[list[str], dict[str, int]]:
     """Return the model's classes after `label_map`, in output order, and each label's class."""
     classes = _renamed(outputs, label_map, "The model")
@@ -56,7 +58,7 @@ def match_model(
     if spanned and max(numbers.values()) < len(classes) and not any(map(str.isdecimal, alike)):
         return classes, numbers
     _refuse_several(sorted(labels))
-    unmatched = sorted(labels - matched.keys())
+    unmatched = sorted(labels.keys() - matched.keys())
     raise JouleRouteError(
         f"The model has no class for the labels {listed(unmatched)}; its classes are "
         f"{listed(classes)}. Say which is which with --label-map MODEL_LABEL=YOUR_LABEL,... "

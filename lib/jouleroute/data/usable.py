@@ -32,10 +32,12 @@ class Usable:
     labels: list[str] | None
     columns: dict[str, str | None]
     counts: dict[str, int]
+    groups: list[str] | None = None
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for row in zip(self.texts, self.labels or [""] * len(self.texts)):
+        groups = [self.groups] if self.groups else []  # Stored hashes are of rows without groups.
+        for row in zip(self.texts, self.labels or [""] * len(self.texts), *groups):
             digest.update(json.dumps(row).encode())
         return digest.hexdigest()
 
@@ -117,6 +119,7 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
         {
             f"{role}_column": None if i is None or table.names == [""] else table.title(i)
             for role, i in found._asdict().items()
+            if role != "group" or i is not None
         },
         {
             "rows_read": len(texts),
@@ -124,4 +127,5 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
             "rows_without_text": len(texts) - len(with_text),
             "rows_without_label": len(with_text) - len(ids),
         },
+        [cells["group"][i] for i in ids] if "group" in cells else None,
     )
