@@ -19,6 +19,7 @@ from jouleroute.files import BUNDLED
 
 FALLBACKS = ("original", "portable", "sample")  # with no study named, the first that can run
 STUDIES = (*FALLBACKS, "curve")
+MOST_SEEDS = 100  # each seed keeps its own heads and outputs in memory
 
 
 def _in(stage: str, default: Any) -> Any:
@@ -156,12 +157,16 @@ def parse(name: str, value: Any) -> Any:
     """Read a value typed on a command line as YAML, unless the setting is plain text."""
     if not isinstance(value, str) or (_fits(value, _TYPES.get(name)) and value != "null"):
         return value
+    if name == "protect" and value != "null" and not value.startswith("["):
+        return [value]
     if name == "label_map" and not value.startswith("{") and "=" in value:
         # Split only at a comma that starts another pair, since a label may hold one.
         pairs = (pair.partition("=") for pair in re.split(r",(?=[^,=]+=)", value))
         return {old.strip(): new.strip() for old, _, new in pairs}
     try:
-        parsed = yaml.safe_load(value)
+        # The base loader keeps class names such as 007 and no as they were typed.
+        names = name == "protect" and value != "null"
+        parsed = yaml.load(value, yaml.BaseLoader if names else yaml.SafeLoader)
     except yaml.YAMLError:
         raise JouleRouteError(f"The value of {name} is not valid YAML: {value}") from None
     try:
@@ -178,6 +183,9 @@ def _checked(name: str, value: Any) -> Any:
     if isinstance(value, Path) or (name.endswith("_column") and type(value) is int):
         value = str(value)
     value = list(value) if isinstance(value, tuple | range) else value
+    if name == "protect" and value is not None:
+        named = value if isinstance(value, list) else [value]
+        value = [str(one) if type(one) in (int, float) else one for one in named]
     if not _fits(value, _TYPES[name]):
         wanted = getattr(_TYPES[name], "__name__", "") if _TYPES[name] in (int, float, bool) else ""
         wanted = wanted or str(_TYPES[name]).replace("typing.", "")
@@ -190,6 +198,8 @@ def _checked(name: str, value: Any) -> Any:
                 raise JouleRouteError(f"The setting {name} cannot be {number}.")
             if "tolerance" in name and number >= 1:
                 raise JouleRouteError(f"{name} is a share below 1, such as 0.02, not {number}.")
+    if name.endswith("seeds") and len(value) > MOST_SEEDS:
+        raise JouleRouteError(f"{name} has {len(value):,} seeds, and the limit is {MOST_SEEDS}.")
     if name.endswith("seeds") and len(set(value)) < len(value):
         raise JouleRouteError(f"{name} repeats a seed, which would understate the spread.")
     return value
