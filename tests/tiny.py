@@ -51,16 +51,27 @@ def sentences(count):
 
 
 def tickets(count, labels=tuple(TOPICS)):
-    """(text, label) rows. Some are plain and some mostly filler, so that exits vary."""
-    chance, rows = random.Random(0), []
+    """(text, label) rows. Some are plain and some mostly filler, so that exits vary.
+
+    No two differ only in their number, which would make them one observation.
+    """
+    chance, rows, seen = random.Random(0), [], set()
     filler = ["the", "was", "and", "my", "very", "not", "it", "of", "a", "that", "with", "for"]
     for number in range(count):
         topic = list(TOPICS.values())[number % len(labels) % len(TOPICS)].split()
         words = chance.choices(topic, k=chance.randint(1, 6))
         words += chance.choices(filler, k=chance.randint(0, 6))
         chance.shuffle(words)
+        while "".join(words) in seen:
+            words.append(filler[(number + len(words)) % len(filler)])
+        seen.add("".join(words))
         rows.append((" ".join([*words, str(number)]), labels[number % len(labels)]))
     return rows
+
+
+def word(number):
+    """A different word for each number, for texts that must not count as related."""
+    return "".join("abcdefghij"[int(digit)] for digit in str(number))
 
 
 def write_csv(path, rows, header=("text", "label")):

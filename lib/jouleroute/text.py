@@ -38,3 +38,23 @@ def identity(text: Text) -> str:
     """
     parts = [text] if isinstance(text, str) else text
     return "\t".join(" ".join(clean(part).casefold().split()) for part in parts)
+
+
+def wording(text: str) -> str:
+    """Equal for texts that differ at most in case, white space, digits or punctuation.
+
+    Symbols, emoji among them, say something, and stay.
+    """
+    return clean(text).casefold().translate(_WITHOUT_DIGITS_OR_PUNCTUATION)
+
+
+class _Dropping(dict[int, int | None]):
+    """A table for `str.translate`, filled in as characters are met, since Unicode is large."""
+
+    def __missing__(self, code: int) -> int | None:
+        kind = unicodedata.category(chr(code))
+        self[code] = None if kind == "Nd" or kind[0] == "P" or chr(code).isspace() else code
+        return self[code]
+
+
+_WITHOUT_DIGITS_OR_PUNCTUATION = _Dropping()

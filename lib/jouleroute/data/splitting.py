@@ -4,8 +4,48 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from jouleroute.errors import JouleRouteError
+from jouleroute.text import Text, wording
+
+
+def links(texts: Sequence[Text], named: Sequence[str] | None = None) -> list[list[str]]:
+    """What each row may share with another: its cell in the group column, and each text's wording.
+
+    A blank cell links nothing.
+    """
+    found = [[wording(text)] if isinstance(text, str) else [*map(wording, text)] for text in texts]
+    if named is None:
+        return found
+    # No wording holds a space, so a name is never taken for one.
+    return [[f" {name}", *row] if name else row for name, row in zip(named, found, strict=True)]
+
+
+def groups_of(texts: Sequence[Text], named: Sequence[str] | None = None) -> np.ndarray:
+    """A group number for each row, from 0. `named` holds the group column's cells.
+
+    Rows that share a link are in one group, and so are rows that a chain of such rows joins.
+    """
+    return _connected(links(texts, named))
+
+
+def one_of_each(groups: Sequence[int] | np.ndarray, seed: int) -> list[int]:
+    """The sorted positions of one randomly drawn row for each group."""
+    return _first_of_each(np.asarray(groups), np.random.default_rng(seed).permutation(len(groups)))
+
+
+def _connected(linked: list[list[str]]) -> np.ndarray:
+    first: dict[str, int] = {}
+    edges = [(row, first.setdefault(link, row)) for row, own in enumerate(linked) for link in own]
+    ends = np.array(edges, dtype=np.int64).reshape(-1, 2).T
+    graph = coo_array((np.ones(len(edges)), tuple(ends)), shape=(len(linked), len(linked)))
+    return connected_components(graph, directed=False)[1]
+
+
+def _first_of_each(groups: np.ndarray, order: np.ndarray) -> list[int]:
+    return sorted(order[np.unique(groups[order], return_index=True)[1]].tolist())
 
 
 def split(
