@@ -14,6 +14,7 @@ from standins import World
 WATTS = 9.0
 SECONDS_PER_TOKEN_LAYER = 2e-4
 SECONDS_PER_TOKEN_EMBEDDED = 1e-4
+SECONDS_PER_WORD_COUNT = 2e-3  # TF-IDF, for one text
 
 
 def joules(tokens, layers):
@@ -44,14 +45,20 @@ def install(folder, meter, patch, watts=lambda world, index: WATTS, busy=1.0, ca
             world.work(call + chunk.tokens * SECONDS_PER_TOKEN_LAYER, watts(world, index), busy)
         return block(self, index, hidden, chunk)
 
+    def on_cpu(seconds):
+        if meter == "nvml":  # it sees only a GPU that is all but idle
+            world.work(seconds, 0.05, busy=0)
+        else:
+            world.work(seconds, watts(world, 0))
+
     def metered_graph(self, inputs, gate, run=GraphEngine.run):
         answers = run(self, inputs, gate)
         spent = joules(np.array([len(ids) for ids, _ in inputs]), answers.layer).sum()
-        world.work(spent / WATTS / 2, watts(world, 0))
+        on_cpu(spent / WATTS / 2)
         return answers
 
     def metered_words(self, texts, probabilities=Lexical.probabilities):
-        world.work(len(texts) * SECONDS_PER_TOKEN_LAYER, watts(world, 0))
+        on_cpu(len(texts) * SECONDS_PER_WORD_COUNT)
         return probabilities(self, texts)
 
     patch(GraphEngine, "run", metered_graph)

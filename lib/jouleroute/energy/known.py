@@ -15,5 +15,10 @@ from jouleroute.energy import nvml, powermetrics, rapl
 METERS: dict[str, ModuleType] = {"powermetrics": powermetrics, "rapl": rapl, "nvml": nvml}
 
 
+def covers(meter: str, device: str) -> bool:
+    """Whether this meter sees work that runs on this device."""
+    return device.partition(":")[0] in METERS[meter].DEVICES
+
+
 def either(choices: list[str]) -> str:
     return f"{', '.join(choices[:-1])} or {choices[-1]}"

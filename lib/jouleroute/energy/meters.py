@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jouleroute.energy import clock, sampler, sudo
-from jouleroute.energy.known import METERS, either
+from jouleroute.energy.known import METERS, covers, either
 from jouleroute.energy.logs import Silent, read_log
 from jouleroute.energy.meter import Meter
 from jouleroute.energy.power_log import PowerLog
@@ -84,7 +84,7 @@ def check_name(wanted: str) -> None:
 
 
 def _locate(wanted: str, device: str) -> Meter:
-    suitable = [name for name, kind in METERS.items() if device.partition(":")[0] in kind.DEVICES]
+    suitable = [name for name in METERS if covers(name, device)]
     if wanted != "auto":
         if wanted not in suitable:
             covered = " or ".join(METERS[wanted].DEVICES)

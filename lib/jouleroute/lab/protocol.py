@@ -23,6 +23,7 @@ from jouleroute.lab.workloads import (
     feeding,
     filling,
     mixed,
+    stays_on_cpu,
     subset,
     subset_size,
     texts_in,
@@ -135,7 +136,8 @@ class Rig:
             size -= 1
         examples = (examples or subset_size(tokens, self.run.settings.measure_rows)) - size // 2
         workloads = {one: feeding(work, rows.texts, size) for one, work in classifiers.items()}
-        self.measure(name, workloads, examples=examples, ids=rows.ids, **facts)
+        on_cpu = [one for one, work in classifiers.items() if stays_on_cpu(work)]
+        self.measure(name, workloads, examples=examples, ids=rows.ids, on_cpu=on_cpu, **facts)
 
     def measure(
         self,

@@ -13,11 +13,18 @@ from jouleroute.backbones.forward import Backbone, windows
 from jouleroute.backbones.packing import Tokens
 from jouleroute.data.task import Rows
 from jouleroute.energy.windows import Workload
+from jouleroute.models.live import LiveEngine
+from jouleroute.models.router import Router
 from jouleroute.text import Text
 
 MOST_SUBSET_TOKENS = 16_000
 MOST_ROWS = 2000
 Classifier = Callable[[list[Any]], Sequence[Any]]  # one item for each input
+
+
+def stays_on_cpu(classifier: Classifier) -> bool:
+    """TF-IDF and ONNX Runtime run on the CPU, whatever device PyTorch was given."""
+    return isinstance(classifier, Router) and not isinstance(classifier._engine, LiveEngine)
 
 
 def subset_size(tokens: np.ndarray, size: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jouleroute.exits.gates import replay
 from jouleroute.lab import display as show
+from jouleroute.lab.views.frontier import cheaper_by
 from jouleroute.report.verdicts import Estimate, Finding, above, paired_change
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, frontier, rivals, speed
@@ -34,10 +35,15 @@ def asked(run: Run, question: str) -> list[Duel]:
     """Notebook 06's answers to one of the questions in its table of duels."""
     if not (run.done("06") and run.holds("results/duels.csv")):
         return []
-    rows, unit = run.table("duels").itertuples(), rivals.cost_unit(run)
     return [
-        Duel(row.ours_name, row.theirs_name, row.theirs, *_estimates(row), unit)
-        for row in rows
+        Duel(
+            row.ours_name,
+            row.theirs_name,
+            row.theirs,
+            *_estimates(row),
+            rivals.cost_unit(run, row.ours, row.theirs),
+        )
+        for row in run.table("duels").itertuples()
         if row.question == question
     ]
 
@@ -54,9 +60,8 @@ def router_against(run: Run, key: str) -> Duel | None:
     change, ratio = _estimates(table.loc[key])  # the table has it the other way round
     change = change.through(lambda lead: -lead, show.points)
     ratio = ratio.through(lambda times: 1 / times, show.times)
-    return Duel(
-        table["name"]["router"], table["name"][key], key, change, ratio, rivals.cost_unit(run)
-    )
+    unit = rivals.cost_unit(run, "router", key)
+    return Duel(table["name"]["router"], table["name"][key], key, change, ratio, unit)
 
 
 def best_against_rival(run: Run) -> Duel | None:
@@ -101,14 +106,14 @@ def benched(run: Run, against: str) -> Duel | None:
 def shortlist(run: Run) -> list[dict[str, str]]:
     """Cells for the first page of a user's report."""
     table = run.table("rivals").query("arithmetic == 'float32'")
-    gain = "Speed" if rivals.cost_unit(run) == "seconds" else "Texts per joule"
+    gain = "Speed" if rivals.cost_unit(run, "router") == "seconds" else "Texts per joule"
     return [
         show.bold(
             {
                 "Contender": show.text(row.name),
                 show.metric(run).capitalize(): show.percent(row.accuracy),
                 "Change, points": show.ABSENT if row.key == "router" else str(_estimates(row)[0]),
-                gain: show.times(1) if row.key == "router" else str(_estimates(row)[1]),
+                gain: show.times(1) if row.key == "router" else cheaper_by(run, row, row.key),
             },
             row.recommended,
         )

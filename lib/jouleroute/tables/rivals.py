@@ -28,16 +28,35 @@ def gflop(run: Run, key: str) -> float:
 
 
 def speed(run: Run, reference: str) -> pd.DataFrame:
-    """By contender, how many times cheaper than `reference` it is, with a 95% interval."""
-    unit = cost_unit(run)
+    """By contender, how many times cheaper than `reference` it is, with a 95% interval.
+
+    Each row is in `cost_unit(run, contender, reference)`.
+    """
     table = timings.ratios(run, "rivals", reference).set_index("workload")
     ends = {"": "", "_low": "_high", "_high": "_low"}
-    return pd.DataFrame({f"speed{a}": 1 / table[f"{unit}_ratio{b}"] for a, b in ends.items()})
+
+    def in_unit(unit: str) -> pd.DataFrame:
+        return pd.DataFrame({f"speed{a}": 1 / table[f"{unit}_ratio{b}"] for a, b in ends.items()})
+
+    speeds, unseen = in_unit(cost_unit(run, reference)), table.index.isin(unmetered(run))
+    speeds[unseen] = in_unit("seconds")[unseen]
+    return speeds
 
 
-def cost_unit(run: Run) -> str:
-    """The study's unit, unless these windows cannot bear it."""
+def unmetered(run: Run) -> list[str]:
+    """The contenders that ran on the CPU, where this run's meter could not see them."""
+    return timings.unmetered(run, "rivals")
+
+
+def cost_unit(run: Run, *keys: str) -> str:
+    """The unit in which these contenders, or else all of them, can be compared.
+
+    It is the study's, unless the meter missed one of them or these windows cannot bear it.
+    """
+    if any(key in keys or not keys for key in unmetered(run)):
+        return "seconds"
     windows = timings.read_windows(run, "rivals")
+    windows = windows[~windows.workload.isin(unmetered(run))]
     units = (costs.cost_unit(run), "gross_joules", "seconds")
     return next(unit for unit in units if unit in windows and (windows[unit] > 0).all())
 

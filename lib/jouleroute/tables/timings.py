@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.energy.logs import PowerLog, read_log
+from jouleroute.energy.known import covers
+from jouleroute.energy.logs import read_log
+from jouleroute.energy.power_log import PowerLog
 from jouleroute.energy.ratios import paired_ratio
 from jouleroute.energy.windows import IDLE, Window
 from jouleroute.exits.outputs import Outputs
@@ -19,13 +21,36 @@ _OF_A_ROUND = ["round", "first", "busy"]
 def read_rounds(run: Run, measurement: str) -> pd.DataFrame:
     """One row per window, with `QUANTITIES` per example. Joule columns exist only with a log.
 
-    `busy` is the share of the device that was at work, where that was recorded.
+    They are empty for a workload that is `unmetered`. `busy` is the share of the device that was
+    at work, where that was recorded.
     """
     return pd.DataFrame(_rows(run, measurement))
 
 
-def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
+def unmetered(run: Run, measurement: str) -> list[str]:
+    """The workloads that ran on the CPU, under a meter that does not cover it."""
     record = run.measurement(measurement)
+    if not record.get("meter") or covers(record["meter"], "cpu"):
+        return []
+    return record.get("on_cpu", ["tfidf"])  # older logs do not say, and had no other such work
+
+
+def misranked(run: Run) -> list[str]:
+    """Stored tables from before `unmetered`, which took an idle GPU's joules for TF-IDF's."""
+    for measurement, key, names in (
+        ("rivals", "key", ["rivals", "duels"]),
+        ("frontier", "model", ["frontier_points"]),
+    ):
+        if run.holds(f"logs/{measurement}-*") and run.holds(f"results/{names[0]}.csv"):
+            table = run.table(names[0])
+            unseen = table[table[key].isin(unmetered(run, measurement))]
+            if unseen.filter(like="joules").notna().any(axis=None):
+                return names
+    return []
+
+
+def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
+    record, unseen = run.measurement(measurement), unmetered(run, measurement)
     for number, capture in enumerate(record["captures"], 1):
         log = read_log(run.folder / capture["log"]) if capture["log"] else None
         idle = [window for window in capture["windows"] if window["workload"] == IDLE]
@@ -37,7 +62,8 @@ def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
             row |= {"examples": examples, "start": start, "end": end}
             row |= {"seconds": window["seconds"] / examples, "busy": _busy(record, window, log)}
             if log:
-                gross, net = window_joules(log, window, idle)
+                seen = window["workload"] not in unseen
+                gross, net = window_joules(log, window, idle) if seen else (np.nan, np.nan)
                 row |= {
                     "log": capture["log"],
                     "gross_joules": gross / examples,

@@ -22,10 +22,17 @@ QUESTIONS = {
     "arithmetic": "The arithmetic",
 }
 UNMEASURED = "This run timed no rivals side by side, so it recommends nothing."
+UNMETERED = "on the unmetered CPU"
 
 
 def metric(run: Run) -> str:
     return show.metric(run).capitalize()
+
+
+def cheaper_by(run: Run, row: Any, *keys: str) -> str:
+    """A row's `speed`, marked if it is in time because the meter missed one of these contenders."""
+    missed = set(keys) & set(rivals.unmetered(run))
+    return show.with_interval(row, "speed", show.times) + f" in time, {UNMETERED}" * bool(missed)
 
 
 def candidates(run: Run) -> Markdown:
@@ -83,8 +90,9 @@ def gates(run: Run) -> None:
 
 def against_cost(run: Run) -> None:
     if run.holds("results/rivals.csv"):
-        unit = rivals.cost_unit(run)
         table = run.table("rivals")
+        dots = table.query("arithmetic == 'float32' and kind != 'lexical'")
+        unit = rivals.cost_unit(run, *dots.key)
         _scatter(run, table.assign(cost=1000 * table[unit]), plots.cost_label(unit))
     else:
         curves, points, winner = map(
@@ -125,7 +133,8 @@ def _scatter(run: Run, table: pd.DataFrame, label: str) -> None:
             above = {"textcoords": "offset points", "ha": "center", "size": plots.SMALL}
             ax.annotate(str(row.key), (row.cost, row.accuracy_high), (0, 3), **above)
     for row in lexical.itertuples():
-        named = f"TF-IDF, at {row.cost:.2g}" + ", recommended" * row.recommended
+        cost = "not metered" if pd.isna(row.cost) else f"at {row.cost:.2g}"
+        named = f"TF-IDF, {cost}" + ", recommended" * row.recommended
         ax.axhline(row.accuracy, color=plots.GREY, ls="--", lw=1, label=named)
     ax.plot([], [], "*", color=plots.GREY, ms=10, label="Early exit")
     chosen = plain[plain.recommended]
@@ -156,7 +165,10 @@ def contenders(run: Run) -> Markdown:
         if "change" in table:
             shown["Against the router"] = show.with_interval(row, "change", show.points)
         shown["Mean layers"] = show.number(row.layers)
-        return shown | {show.heading(unit): show.milli(row, unit) for unit in units}
+        for unit in units:
+            missed = pd.isna(getattr(row, unit))
+            shown[show.heading(unit)] = UNMETERED if missed else show.milli(row, unit)
+        return shown
 
     return show.table(
         show.bold(cells(row), row.recommended) for row in table.sort_values("seconds").itertuples()
@@ -172,7 +184,7 @@ def duels(run: Run) -> Markdown:
             "This": show.text(row.ours_name),
             "Against": show.text(row.theirs_name),
             "Change": show.with_interval(row, "change", show.points),
-            "Cheaper by": show.with_interval(row, "speed", show.times),
+            "Cheaper by": cheaper_by(run, row, row.ours, row.theirs),
             "Less work by": show.times(row.gflop_ratio),
         }
         for row in run.table("duels").itertuples()
@@ -192,4 +204,6 @@ def recommendation(run: Run) -> Markdown:
             f"{show.with_interval(row, 'change', show.points)} points, and is "
             f"{show.with_interval(row, 'speed', show.times)} as cheap to run."
         )
+    if row.key in rivals.unmetered(run):
+        words += " That is in time, since it runs on the CPU and the meter covers only the GPU."
     return Markdown(words)

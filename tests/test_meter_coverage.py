@@ -1,0 +1,61 @@
+"""Contenders are compared in joules only where the meter covers both."""
+
+import shutil
+
+import matplotlib.pyplot as plt
+import pytest
+
+import known_power
+from jouleroute import Run
+from jouleroute.lab.views import frontier as view
+from jouleroute.report import duels
+from jouleroute.tables import rivals, timings
+from jouleroute.tables.verify import verify
+from notebooks import execute
+
+
+def dearer_deeper(world, index):
+    """Power that grows with depth, so that a ratio of joules is not the ratio of times."""
+    return 5 + 10 * index
+
+
+@pytest.fixture(scope="module")
+def on_gpu(_heads_run, tmp_path_factory):
+    folder = shutil.copytree(_heads_run, tmp_path_factory.mktemp("nvml") / "run")
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        known_power.install(folder.parent / "world", "nvml", patch.setattr, dearer_deeper),
+    ):
+        execute("03", run_dir=folder, meter="nvml", captures=1, depths=[4], curve_only=True)
+        execute("06", run_dir=folder)
+    return Run(folder)
+
+
+def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
+    costs = timings.read_windows(on_gpu, "rivals").set_index("workload")
+    on_cpu = [key for key in costs.index if key == "tfidf" or key.endswith("int8")]
+    assert set(costs.index[costs.gross_joules.isna()]) == set(on_cpu) > {"tfidf"}
+    speed, tokens = rivals.speed(on_gpu, "full").speed, on_gpu.outputs("report").tokens.mean()
+    full_seconds = known_power.joules(tokens, 4) / known_power.WATTS
+    assert speed["tfidf"] == pytest.approx(
+        full_seconds / known_power.SECONDS_PER_WORD_COUNT, rel=0.05
+    )
+    # Embedding takes half a layer's time. The ratio of times would be 4.5 / 1.5.
+    assert speed["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.08)
+    against_tfidf = rivals.speed(on_gpu, "tfidf").speed
+    assert against_tfidf["full"] / against_tfidf["cut-1"] == pytest.approx(1 / 3, rel=0.05)
+    verify(on_gpu.folder)
+
+
+def test_each_ratio_in_time_says_so(on_gpu, monkeypatch):
+    assert duels.router_against(on_gpu, "tfidf").unit == "seconds"
+    assert duels.router_against(on_gpu, "full").unit == "net_joules"
+    cells = [row["Texts per joule"] for row in duels.shortlist(on_gpu)]
+    assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 1
+    lines = view.contenders(on_gpu).data.splitlines()
+    assert all(("unmetered" in line) == ("int8" in line or "IDF" in line) for line in lines)
+    monkeypatch.setattr(plt, "show", lambda: None)
+    view.against_cost(on_gpu)
+    assert plt.gca().get_xlabel() == "Net energy per text (mJ)"
+    assert "TF-IDF, not metered" in " ".join(plt.gca().get_legend_handles_labels()[1])
+    plt.close("all")
