@@ -10,6 +10,7 @@ import known_power
 from jouleroute import Gate, JouleRouteError, Run, replay
 from jouleroute.files import file_hash
 from jouleroute.lab.workbench import Workbench
+from jouleroute.report import rendering
 from jouleroute.study.manifest import identity
 from jouleroute.tables import costs, timings, uncertainty
 from jouleroute.tables.verify import verify
@@ -113,6 +114,16 @@ def test_a_device_that_waits_is_flagged(measure, meter):
     assert "Device not kept busy" in raised(run) and run.table("rounds").underused.all()
     assert run.table("live_costs").point.tolist() == ["full depth", "certified"]
     assert not run.holds("logs/discarded-*")
+
+
+def test_a_counter_that_disagrees_with_the_power_trace_is_flagged(measure):
+    def lossy(world, index):
+        world.gpu.lost_per_read = 0.2
+        return known_power.WATTS
+
+    run = measure("nvml", QUICK | {"captures": 1, "depths": [4]}, watts=lossy)
+    assert "Counter against power" in raised(run)
+    assert "two sensors disagree" in rendering.compose(run)
 
 
 def test_evidence_gives_the_same_tables_and_credits_no_untimed_threshold(

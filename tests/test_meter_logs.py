@@ -25,6 +25,7 @@ from standins.powermetrics import (
     sections,
     text_sample,
 )
+from stored import STORED
 
 START = 1_777_900_000.37
 
@@ -85,7 +86,8 @@ def real_captures():
 def check_cuts(read, content, cuts):
     """A cut log is refused, or gives the first samples unchanged and never a part of one."""
     whole = read(content)
-    starts = rb"\*\*\* Sampled|<\?xml|\n\d"
+    # A line of ours begins a sample if it has a first reading. NVML's mostly do not.
+    starts = rb"\*\*\* Sampled|<\?xml|\n[\d.]+,\d"
     for cut in random.Random(len(content)).sample(range(len(content)), cuts):
         begun = len(re.findall(starts, content[:cut])) - content.startswith(b"{")
         with warnings.catch_warnings(record=True, action="always") as warned:
@@ -231,7 +233,9 @@ def test_an_intel_plist_gives_joules_directly(read):
         (counter_log([(0, 5), (1, 4)]), "counter fell"),
         (counter_log([(0, 5), (9, 6), (1, 7)]), "runs backwards"),
         (counter_log([(0, 5), (1, "6,7")]), "columns"),
-        (counter_log([(0, 5), (1, 6)], format=3), "format 3.*Upgrade"),
+        (counter_log([(0, 5), (1, ""), (2, 7)], "rapl", format=3), "not a number"),
+        (counter_log([(0, 5), (1, "")], format=3), "no whole sample"),
+        (counter_log([(0, 5), (1, 6)], format=4), "format 4.*Upgrade"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -302,6 +306,14 @@ def test_a_log_of_format_2_says_how_busy_the_gpu_was(read):
     assert log.joules_between(START, START + 2) == pytest.approx(4)
     assert log.busy_between(START, START + 2) == pytest.approx(0.8)
     assert log.gaps.tolist() == [False, False, True]
+
+
+def test_a_log_of_format_3_gives_its_counter_and_its_power_trace():
+    log = read_log(STORED / "v3" / "counters.log")
+    assert (log.field, log.samples, log.joules) == ("total energy", 4, pytest.approx(400))
+    assert (log.trace.samples, log.trace.joules) == (8, pytest.approx(500))
+    assert log.over_trace(*log.edges[[0, -1]]) == pytest.approx(0.8)
+    assert log.busy_between(*log.edges[[0, -1]]) == pytest.approx(0.75)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from jouleroute.energy.known import METERS
 from jouleroute.energy.logs import read_log
 from jouleroute.energy.meters import Meter, find_meter, permission
 from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy.windows import timed
 from jouleroute.errors import JouleRouteError
 from jouleroute.study.settings import Settings
 from standins import World
@@ -28,12 +29,10 @@ def capture(world, path, loads):
     meter, _ = find_meter("auto", DEVICE[world.meter])
     assert meter.name == world.meter
     windows = []
-    with meter.record(path):
+    with meter.record(path) as at_edge:
         for watts in loads:
-            start = clock.now()
-            for _ in range(100):
-                world.work(0.04, watts)
-            windows.append((start, clock.now(), 4 * (world.idle_watts + watts)))
+            window = timed("any", lambda w=watts: [world.work(0.04, w)], 3.99, "cpu", at_edge)
+            windows.append((window["start"], window["end"], 4 * (world.idle_watts + watts)))
     return read_log(path), windows
 
 
@@ -43,9 +42,30 @@ def test_known_joules_are_recovered(tmp_path, name):
     with World(tmp_path, name, idle_watts=20) as world:
         log, windows = capture(world, tmp_path / "logs" / "1", [0, 10, 25, 15, 30, 5, 0] * 3)
     assert (log.meter, log.path.stat().st_uid) == (name, os.getuid())
-    assert log.doubt <= 0.02
+    # NVML's counter is up to a step late at each edge, and loses a little to each read.
+    doubt, error = (0.1, 0.045) if name == "nvml" else (0.02, 0.015)
+    assert log.doubt <= doubt
     for start, end, joules in windows:
-        assert log.joules_between(start, end) == pytest.approx(joules, rel=0.015)
+        assert log.joules_between(start, end) == pytest.approx(joules, rel=error)
+
+
+def test_reading_a_gpus_counter_loses_little_of_its_energy(tmp_path):
+    with World(tmp_path, "nvml", idle_watts=100) as world:
+        meter, _ = find_meter("auto", "cuda")
+        began, world.gpu.counter_reads = world.seconds, 0
+        with meter.record(tmp_path / "1"):
+            clock.sleep(60)
+        assert world.gpu.counter_reads <= world.seconds - began + 2  # the probe, and the first
+    log = read_log(tmp_path / "1")
+    assert log.joules / log.seconds == pytest.approx(100, rel=0.015)
+    assert log.trace.joules / log.trace.seconds == pytest.approx(100, rel=0.001)
+
+
+def test_a_gpu_with_only_the_counter_is_metered_by_it(tmp_path):
+    with World(tmp_path, "nvml") as world:
+        world.gpu.offers = {"driver", "counter"}
+        log, [(start, end, joules)] = capture(world, tmp_path / "1", [200])
+    assert not log.trace and log.joules_between(start, end) == pytest.approx(joules, rel=0.04)
 
 
 @pytest.mark.parametrize("name", DEVICE)

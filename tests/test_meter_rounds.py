@@ -168,13 +168,13 @@ def test_a_gpu_that_does_not_say_how_busy_it_is_is_still_metered(tmp_path):
     assert np.isnan(row.busy) and row.net_joules == pytest.approx(0.1, rel=0.03)
 
 
-@pytest.mark.parametrize("lasting", [0.3, 3])
+@pytest.mark.parametrize("lasting", [1.0, 3])
 def test_failed_reads_end_no_capture_and_a_long_failure_is_a_gap(tmp_path, lasting):
     with World(tmp_path, "nvml") as world:
         read, failed = world.gpu.nvmlDeviceGetTotalEnergyConsumption, []
 
         def flaky(gpu):
-            if 25 < world.seconds < 25 + lasting:
+            if 26 < world.seconds < 26 + lasting:
                 failed.append(world.seconds)
                 raise NVMLError("Unknown Error")
             return read(gpu)
@@ -186,11 +186,11 @@ def test_failed_reads_end_no_capture_and_a_long_failure_is_a_gap(tmp_path, lasti
         else:
             row = metered(world, "cuda", work=task(world, 0.1)).iloc[0]
             assert row.net_joules == pytest.approx(0.1, rel=0.03)
-    assert len(failed) > 10
+    assert len(failed) > 3
 
 
 @pytest.mark.parametrize(
-    ("name", "device", "step"), [("powermetrics", "mps", 2.1), ("nvml", "cuda", 0.5)]
+    ("name", "device", "step"), [("powermetrics", "mps", 2.1), ("nvml", "cuda", 2.1)]
 )
 def test_a_slow_meters_step_sizes_the_windows(tmp_path, name, device, step):
     with World(tmp_path, name, step=step) as world:

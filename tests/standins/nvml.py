@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 UUID = "5f1c9a52-0000-4000-8000-00000000cafe"
 STEP = 0.097  # The counter moves about ten times a second, out of step with any reader.
+LOST_PER_READ = 0.01  # Seconds of energy, as published for one RTX 4090.
 
 
 class NVMLError(Exception):
@@ -21,7 +22,8 @@ class Nvml:
         self.gpus = {"GPU-00000000-0000-4000-8000-000000000bad": "other", f"GPU-{UUID}": "ours"}
         self.mig = False
         self.sessions = 0
-        self.joules = self.watts = self.busy = 0.0
+        self.joules = self.watts = self.mean_watts = self.busy = 0.0
+        self.lost_per_read, self.lost, self.counter_reads = LOST_PER_READ, 0.0, 0
 
     def _require(self, feature: str, gpu: str = "ours") -> None:
         assert gpu == "ours", "read the wrong GPU"
@@ -51,11 +53,14 @@ class Nvml:
 
     def nvmlDeviceGetTotalEnergyConsumption(self, gpu):
         self._require("counter", gpu)
+        self.counter_reads += 1
+        self.lost += self.watts * self.lost_per_read
         return 7_000_000_000 + round(self.joules * 1000)
 
     def nvmlDeviceGetPowerUsage(self, gpu):
         self._require("power", gpu)
-        return round(self.watts * 1000)
+        # A GPU too old to have the counter gives its power now, and a new one a second's mean.
+        return round((self.mean_watts if "counter" in self.offers else self.watts) * 1000)
 
     def nvmlDeviceGetUtilizationRates(self, gpu):
         self._require("utilisation", gpu)
@@ -64,5 +69,6 @@ class Nvml:
     def nvmlDeviceGetFieldValues(self, gpu, fields):
         self._require("driver", gpu)
         offered = fields == [186] and "instant" in self.offers
+        self.lost += offered * self.watts * self.lost_per_read
         value = SimpleNamespace(uiVal=round(self.watts * 1000) if offered else 0)
         return [SimpleNamespace(nvmlReturn=0 if offered else 3, value=value)]

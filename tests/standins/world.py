@@ -47,7 +47,8 @@ class World:
         self.threads, self.cpu_seconds = 1, 0.0
         self.lingering = (0.0, 0.0)  # Watts above idle that outlast any work, and for how long.
         self._worked = -1e9
-        self.gpu = Nvml()
+        self.gpu, self._last_second = Nvml(), [(self.seconds, self.joules)]
+        self.gpu.joules, self.gpu.mean_watts = self.joules, idle_watts
         if meter != "nvml":
             self.gpu.offers.clear()
         self._rng = random.Random(0)
@@ -149,7 +150,12 @@ class World:
         self._timeline.write(moment)
 
     def _step_gpu(self):
-        self.gpu.joules = self.joules
+        self.gpu.joules = max(self.gpu.joules, self.joules - self.gpu.lost)
+        self._last_second.append((self.seconds, self.joules))
+        while len(self._last_second) > 2 and self._last_second[0][0] < self.seconds - 1:
+            del self._last_second[0]
+        then, joules = self._last_second[0]
+        self.gpu.mean_watts = (self.joules - joules) / (self.seconds - then)
 
     @contextmanager
     def _every(self, interval, callback):

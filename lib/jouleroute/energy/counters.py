@@ -1,9 +1,11 @@
 """Our log format for RAPL and NVML: a JSON header, then a stamp and raw readings on each line."""
 
 import json
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from jouleroute.energy.rapl_sampler import line
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import require_format
 
-FORMAT = 2
+FORMAT = 3
 # In a longer silence the machine slept, or a counter may have wrapped more than once.
 LONGEST_SILENCE = 30.0
 MOST_WATTS = 2000.0  # More than any one processor package or GPU can draw.
 _MARGIN = 0.25  # Longer than any of these counters takes to update.
+UNREAD = -1  # What an empty cell is read as.
+Reader = Callable[[], Sequence[int | None]]  # None for a column that was not read this time
 
 
 def header_line(meter: str, unit: str, columns: list[str], **more: Any) -> str:
@@ -30,40 +34,33 @@ def header_line(meter: str, unit: str, columns: list[str], **more: Any) -> str:
 def poll(
     path: Path,
     header: str,
-    read: Callable[[], list[int]],
+    read: Reader,
     interval: float,
-    changes_only: bool = False,
+    *,
+    at_edge: Reader | None = None,
+    margin: float = _MARGIN,
     failures: tuple[type[Exception], ...] = (OSError,),
-) -> Iterator[None]:
+) -> Iterator[Callable[[], None] | None]:
     """Append `read()` to the log every `interval` seconds, from before the block until after it.
 
-    With `changes_only`, a first counter that moves in steps is logged when it steps, which dates
-    each step. One that has stopped is still logged now and then, so that it reads as zero. Once a
-    read has worked, one that raises any of `failures` is left out, and the next covers its time.
+    Yields a function that appends `at_edge()`, if that is given. Once a read has worked, one that
+    raises any of `failures` is left out, and the next covers its time.
     """
     with path.open("a", encoding="utf-8", buffering=1) as log:
         log.write(header)
-        previous: list[int] = []
-        written = 0.0
+        lock = threading.Lock()
 
-        def sample(always: bool = not changes_only) -> None:
-            nonlocal previous, written
-            try:
-                values, now = read(), clock.now()
-            except failures:
-                if not previous:
-                    raise
-                return
-            if always or values[:1] != previous[:1] or abs(now - written) > _MARGIN:
-                log.write(line(now, values))
-                previous, written = values, now
+        def sample(reader: Reader, ignored: tuple[type[Exception], ...] = failures) -> None:
+            with lock, suppress(*ignored):
+                values = reader()
+                log.write(line(clock.now(), values))
 
-        sample()
-        with clock.every(interval, sample):
-            clock.sleep(_MARGIN)
-            yield
-            clock.sleep(_MARGIN)
-        sample(always=True)
+        sample(read, ignored=())
+        with clock.every(interval, partial(sample, read)):
+            clock.sleep(margin)
+            yield partial(sample, at_edge) if at_edge else None
+            clock.sleep(margin)
+        sample(read)
 
 
 def header_of(text: str, path: Path) -> dict[str, Any] | None:
@@ -90,19 +87,25 @@ def gaps(
     return impossible | (elapsed > header.get("longest_silence", LONGEST_SILENCE))
 
 
-def readings(text: str, header: dict[str, Any], path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Return the stamps (readings,) and the raw values (readings, columns)."""
+def readings(
+    text: str, header: dict[str, Any], path: Path, sparse: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stamps (readings,) and the raw values (readings, columns).
+
+    Only a `sparse` log may leave a cell empty.
+    """
     *lines, unfinished = text.partition("\n")[2].split("\n")
     if unfinished:
         warnings.warn(f"{path}: dropped the last sample, which is cut off.", stacklevel=2)
     rows = [row.split(",") for row in lines if row]
-    if len(rows) < 2:
-        raise JouleRouteError(f"{path} holds no whole sample: that takes two readings.")
     if any(len(row) != 1 + len(header["columns"]) for row in rows):
         raise ValueError("a line does not have the header's columns")
+    if sum(bool(row[1]) or not sparse for row in rows) < 2:
+        raise JouleRouteError(f"{path} holds no whole sample: that takes two readings.")
     stamps = np.array([float(row[0]) for row in rows])
-    values = np.array([[int(value) for value in row[1:]] for row in rows], dtype=np.int64)
-    if not np.isfinite(stamps).all() or (values < 0).any():
+    empty = sparse & np.array([[not cell for cell in row[1:]] for row in rows])
+    values = np.array([[int(cell or UNREAD) for cell in row[1:]] for row in rows], dtype=np.int64)
+    if not np.isfinite(stamps).all() or (values[~empty] < 0).any():
         raise ValueError("a reading is negative or not a number")
     ordered = np.maximum.accumulate(stamps)
     if (ordered - stamps).max() > 1:

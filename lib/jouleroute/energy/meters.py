@@ -111,7 +111,8 @@ def _try_out(meter: Meter) -> Meter:
             f"{meter.name} gave one reading in {LONG_TRIAL:.0f} seconds, too few to measure with."
         )
     # Every sampler runs a little late, which is no reason to lengthen the windows.
-    return replace(meter, interval=log.step) if log.step > 1.5 * meter.interval else meter
+    slow = log.step > 1.5 * max(meter.interval, meter.read_every)
+    return replace(meter, interval=log.step) if slow else meter
 
 
 def _trial(meter: Meter, seconds: float) -> PowerLog:

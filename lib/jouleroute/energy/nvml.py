@@ -1,20 +1,24 @@
-"""The NVIDIA meter: one GPU's energy counter, or its power where it has no counter."""
+"""The NVIDIA meter: one GPU's energy counter, and a trace of its power to check that by."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jouleroute.energy import counters
+from jouleroute.energy import clock, counters
 from jouleroute.energy.meter import Meter
 from jouleroute.energy.power_log import PowerLog
 from jouleroute.errors import JouleRouteError
 
 TITLE, NEEDS, DEVICES = "NVML", "a run on an NVIDIA GPU", ("cuda",)
 INTERVAL = 0.1  # The counter steps about this often.
+# On one RTX 4090, each read lost 10 ms of the counter's energy: half of it, at 50 reads a second.
+COUNTER_EVERY = 1.0
 COVERS = (
     "NVML reports the energy of the GPU and its memory, other programs on it included. "
     "The CPU and the rest of the machine are left out."
@@ -22,8 +26,11 @@ COVERS = (
 SHORTEST_WINDOW = 5.0  # Power and utilisation may be averages over a whole second.
 COOL_DOWN = 10.0  # A GPU keeps its clocks up for a while after its last work.
 _LONGEST_SILENCE = 2.0  # Failed reads for longer would smear one window into the next.
+_COUNTER, _INSTANT, _POWER = "total energy", "instant power", "power usage"
 _UTILISATION = "utilisation, %"
-_POLL = 0.02
+# Each reading's unit, and the seconds by which it may trail. Newer GPUs average power usage.
+_READINGS = {_COUNTER: ("mJ", INTERVAL), _INSTANT: ("mW", INTERVAL), _POWER: ("mW", 1.0)}
+_POLL = 0.05
 _MIG = "NVML cannot meter a MIG slice. For joules, run on a whole GPU."
 
 
@@ -37,6 +44,7 @@ def find(device: str) -> Meter:
         record,
         shortest_window=SHORTEST_WINDOW,
         cool_down=COOL_DOWN,
+        read_every=COUNTER_EVERY,
     )
 
 
@@ -52,7 +60,7 @@ def cuda_uuid(device: str) -> str:
 
 
 @contextmanager
-def poll(device: str, path: Path) -> Iterator[None]:
+def poll(device: str, path: Path) -> Iterator[Callable[[], None] | None]:
     import pynvml
 
     try:
@@ -60,21 +68,30 @@ def poll(device: str, path: Path) -> Iterator[None]:
     except pynvml.NVMLError as error:
         raise JouleRouteError(f"NVML did not start ({error}). Check the NVIDIA driver.") from None
     try:
-        gpu = _find_gpu(pynvml, cuda_uuid(device))
-        column, unit, lag, energy = _best_reading(pynvml, gpu)
-        readers = {column: energy}
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlDeviceGetUtilizationRates(gpu)
-            readers[_UTILISATION] = lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu
+        readers, counted = _readers(pynvml, _find_gpu(pynvml, cuda_uuid(device))), -math.inf
+        unit, lag = _READINGS[next(iter(readers))]
         header = counters.header_line(
             "nvml", unit, list(readers), lag=lag, longest_silence=_LONGEST_SILENCE
         )
 
-        def read_all() -> list[int]:
-            return [reader() for reader in readers.values()]
+        def read_all(rest: float) -> list[int | None]:
+            """The counter is left out unless it has gone unread for `rest` seconds."""
+            nonlocal counted
+            values = {name: reader() for name, reader in readers.items() if name != _COUNTER}
+            if _COUNTER in readers and clock.monotonic() - counted >= rest:
+                values[_COUNTER], counted = readers[_COUNTER](), clock.monotonic()
+            return [values.get(name) for name in readers]
 
-        with counters.poll(path, header, read_all, _POLL, unit == "mJ", (pynvml.NVMLError,)):
-            yield
+        with counters.poll(
+            path,
+            header,
+            partial(read_all, COUNTER_EVERY),
+            _POLL,
+            at_edge=partial(read_all, INTERVAL / 10),  # One read serves two windows that touch.
+            margin=COUNTER_EVERY + 5 * _POLL,
+            failures=(pynvml.NVMLError,),
+        ) as at_edge:
+            yield at_edge
     except pynvml.NVMLError as error:
         raise JouleRouteError(f"NVML could not read the GPU ({error}).") from None
     finally:
@@ -96,8 +113,8 @@ def _find_gpu(pynvml: Any, uuid: str) -> Any:
     return gpu
 
 
-def _best_reading(pynvml: Any, gpu: Any) -> tuple[str, str, float, Callable[[], int]]:
-    """The best reading that this GPU offers: its name, unit, lag in seconds, and reader."""
+def _readers(pynvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
+    """By column, the readings that this GPU offers. The joules come from the first."""
 
     def instant_power() -> int:
         (field,) = pynvml.nvmlDeviceGetFieldValues(gpu, [pynvml.NVML_FI_DEV_POWER_INSTANT])
@@ -105,33 +122,54 @@ def _best_reading(pynvml: Any, gpu: Any) -> tuple[str, str, float, Callable[[], 
             raise pynvml.NVMLError(field.nvmlReturn)
         return field.value.uiVal
 
-    for name, unit, lag, reader in (
-        ("total energy", "mJ", _POLL, lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu)),
-        ("instant power", "mW", INTERVAL, instant_power),
-        # Newer GPUs average this one over a second.
-        ("power usage", "mW", 1.0, lambda: pynvml.nvmlDeviceGetPowerUsage(gpu)),
-    ):
-        with suppress(pynvml.NVMLError):
+    def offered(name: str, reader: Callable[[], int]) -> dict[str, Callable[[], int]]:
+        try:
             reader()
-            return name, unit, lag, reader
-    raise JouleRouteError("NVML reports neither energy nor power for this GPU; it may be virtual.")
+        except pynvml.NVMLError:
+            return {}
+        return {name: reader}
+
+    counter = offered(_COUNTER, partial(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu))
+    power = offered(_POWER, partial(pynvml.nvmlDeviceGetPowerUsage, gpu))
+    # Reading the instant power disturbs the counter too, so it is only for a GPU that has none.
+    readers = counter | power if counter else offered(_INSTANT, instant_power) or power
+    if not readers:
+        raise JouleRouteError(
+            "NVML reports neither energy nor power for this GPU; it may be virtual."
+        )
+    return readers | offered(_UTILISATION, lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu)
 
 
 def read(text: str, path: Path) -> PowerLog | None:
     header = counters.header_of(text, path)
     if not header or header["meter"] != "nvml":
         return None
-    return parse(header, *counters.readings(text, header, path), path)
+    stamps, values = counters.readings(text, header, path, sparse=header["format"] >= 3)
+    log = _column(header, stamps, values, path, 0, header["unit"], float(header["lag"]))
+    if _POWER in header["columns"][1:]:
+        column = header["columns"].index(_POWER)
+        log = replace(log, trace=_column(header, stamps, values, path, column, *_READINGS[_POWER]))
+    return log
 
 
-def parse(header: dict[str, Any], stamps: np.ndarray, values: np.ndarray, path: Path) -> PowerLog:
-    elapsed, readings = np.diff(stamps), values[:, 0]
-    if header["unit"] == "mJ":
+def _column(
+    header: dict[str, Any],
+    stamps: np.ndarray,
+    values: np.ndarray,
+    path: Path,
+    column: int,
+    unit: str,
+    lag: float,
+) -> PowerLog:
+    names, taken = header["columns"], values[:, column] != counters.UNREAD
+    stamps, values = stamps[taken], values[taken]
+    elapsed, readings = np.diff(stamps), values[:, column]
+    if unit == "mJ":
         millijoules = np.diff(readings)
-    elif header["unit"] == "mW":
+    elif unit == "mW":
         millijoules = (readings[:-1] + readings[1:]) / 2 * elapsed
     else:
-        raise ValueError(f"{header['unit']!r} is not a unit of NVML's")
+        raise ValueError(f"{unit!r} is not a unit of NVML's")
     if (millijoules < 0).any():
         raise ValueError("the energy counter fell, as it does when the driver is reloaded")
     # A step may hold up to a second that the readings before it had not yet shown.
@@ -139,11 +177,11 @@ def parse(header: dict[str, Any], stamps: np.ndarray, values: np.ndarray, path: 
     return PowerLog(
         path,
         "nvml",
-        header["columns"][0],
+        names[column],
         stamps,
         elapsed,
         np.where(impossible, 0, millijoules) / 1000,
         gaps=counters.gaps(header, elapsed, impossible, path),
-        doubt=float(header["lag"]),
-        gpu_busy=values[1:, 1] / 100 if _UTILISATION in header["columns"] else None,
+        doubt=lag,
+        gpu_busy=values[1:, names.index(_UTILISATION)] / 100 if _UTILISATION in names else None,
     )

@@ -25,6 +25,7 @@ class PowerLog:
     cpu_watts: np.ndarray | None = None  # (samples,)
     pressure: tuple[str | None, ...] = ()  # (samples,)
     gpu_busy: np.ndarray | None = None  # (samples,) the share of the time that the GPU had work
+    trace: "PowerLog | None" = None  # The same span from a second sensor, to check this one by.
 
     @property
     def samples(self) -> int:
@@ -64,6 +65,18 @@ class PowerLog:
         before, after = np.interp([start, end], self.edges, np.append(0, self.energy.cumsum()))
         return float(after - before)
 
+    def watts_between(self, start: float, end: float) -> float:
+        return self.joules_between(start, end) / (end - start)
+
+    def over_trace(self, start: float, end: float) -> float:
+        """The window's mean power as a multiple of the trace's, which is infinite if that is 0."""
+        assert self.trace
+        # A trace that lags still shows the last window's power at the start of this one.
+        settled = min(start + self.trace.doubt, (start + end) / 2)
+        if not self.trace.energy[self.trace._overlapping(settled, end)].any():
+            return float("inf")
+        return self.watts_between(start, end) / self.trace.watts_between(settled, end)
+
     def pressure_between(self, start: float, end: float) -> str | None:
         """The worst thermal pressure level in the window, or None if the log has none."""
         levels = [level for level in self.pressure[self._overlapping(start, end)] if level]
@@ -71,6 +84,8 @@ class PowerLog:
 
     def busy_between(self, start: float, end: float) -> float:
         """The share of the window in which the GPU had work, or NaN if the log does not say."""
+        if self.trace:  # it is sampled more often
+            return self.trace.busy_between(start, end)
         if self.gpu_busy is None:
             return float("nan")
         inside = self._overlapping(start, end)

@@ -14,8 +14,9 @@ TITLE, NEEDS, DEVICES = "powermetrics", "a Mac", ("cpu", "mps")
 PROGRAM = "powermetrics"
 INTERVAL = 0.1
 COVERS = (
-    "powermetrics reports Apple's estimate of the whole chip's power, other programs included. "
-    "It is not wall power: the display and storage are left out."
+    "powermetrics reports Apple's estimate for the CPU, GPU and Neural Engine, other programs "
+    "included. Memory, the display and storage are left out, so it is not wall power. On Intel, "
+    "or before macOS 13, it reports the processor package."
 )
 WITHOUT_PASSWORD = (
     "for Jupyter, run `sudo visudo -f /etc/sudoers.d/powermetrics` there and add the line "

@@ -137,11 +137,11 @@ def _warn_cut(path: Path) -> None:
 
 def _assemble(samples: list[_Sample], path: Path) -> PowerLog:
     if not samples:
-        raise JouleRouteError(f"{path} holds no whole sample with the chip's total power.")
+        raise JouleRouteError(f"{path} holds no whole sample with a total power.")
     stamps, elapsed, fields, watts, cpu, pressure, busy = zip(*samples)
     if not any(fields):
         raise JouleRouteError(
-            f"{path} has no total power for the chip. That takes the cpu_power sampler, "
+            f"{path} has no total power. That takes the cpu_power sampler, "
             "on a Mac that is not a virtual machine."
         )
     if len(set(fields)) > 1:

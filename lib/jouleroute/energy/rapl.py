@@ -75,7 +75,7 @@ def readable(zones: list[Zone]) -> bool:
     return all(os.access(zone.counter, os.R_OK) for zone in zones)
 
 
-def poll(zones: list[Zone], path: Path) -> AbstractContextManager[None]:
+def poll(zones: list[Zone], path: Path) -> AbstractContextManager[object]:
     files = [zone.counter for zone in zones]
     return counters.poll(path, _header(zones), lambda: rapl_sampler.read(files), INTERVAL)
 

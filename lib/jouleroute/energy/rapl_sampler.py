@@ -7,6 +7,7 @@ standard library, and writes nowhere but to standard output.
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +16,9 @@ def read(counters: list[Path]) -> list[int]:
     return [int(counter.read_text()) for counter in counters]
 
 
-def line(stamp: float, values: list[int]) -> str:
-    return f"{stamp:.6f},{','.join(map(str, values))}\n"
+def line(stamp: float, values: Sequence[int | None]) -> str:
+    cells = ("" if value is None else str(value) for value in values)
+    return f"{stamp:.6f},{','.join(cells)}\n"
 
 
 def main(interval: str, header: str, *counters: str) -> None:

@@ -20,11 +20,16 @@ SETTLE_SECONDS = 1.0
 IDLE = "idle"
 Workload = Callable[[], Sequence[Any]]  # one pass, returning one item per example
 Window = dict[str, Any]
+AtEdge = Callable[[], None] | None  # has the meter take a reading now
 
 
-def timed(name: str, work: Workload | None, seconds: float, device: str) -> Window:
+def timed(
+    name: str, work: Workload | None, seconds: float, device: str, at_edge: AtEdge = None
+) -> Window:
     """Repeat whole passes of `work` for at least `seconds`; with no work, stay idle."""
     synchronise(device)
+    if at_edge:
+        at_edge()
     start, began, cpu, examples = clock.now(), clock.monotonic(), clock.cpu_seconds(), 0
     if work is None:
         clock.sleep(seconds)
@@ -32,12 +37,10 @@ def timed(name: str, work: Workload | None, seconds: float, device: str) -> Wind
         examples += len(work())
         synchronise(device)
     spans = {"start": start, "end": clock.now(), "seconds": clock.monotonic() - began}
-    return {
-        "workload": name,
-        "examples": examples,
-        **spans,
-        "cpu_seconds": clock.cpu_seconds() - cpu,
-    }
+    spans["cpu_seconds"] = clock.cpu_seconds() - cpu
+    if at_edge:
+        at_edge()
+    return {"workload": name, "examples": examples, **spans}
 
 
 @dataclass
@@ -76,28 +79,28 @@ class Race:
         seconds = max(seconds, meter.shortest_window, SAMPLES_PER_WINDOW * meter.interval)
         settle, order = max(SETTLE_SECONDS, 2 * meter.interval), self._order()
 
-        def idle() -> Window:
+        def idle(at_edge: AtEdge) -> Window:
             clock.sleep(max(meter.cool_down, settle))
-            window = timed(IDLE, None, 2 * seconds, self.device)
+            window = timed(IDLE, None, 2 * seconds, self.device, at_edge)
             clock.sleep(settle)
             return window
 
         # A sample that straddles work and idling would leak one into the other's window.
         buffer = max(5 * meter.interval, meter.shortest_window / 5)
-        with meter.record(log):
-            windows = [idle()]
+        with meter.record(log) as at_edge:
+            windows = [idle(at_edge)]
             self._window(order[0], buffer)
-            windows += [self._window(name, seconds) for name in order]
+            windows += [self._window(name, seconds, at_edge=at_edge) for name in order]
             self._window(order[-1], buffer)
-            windows.append(idle())
+            windows.append(idle(at_edge))
         return windows
 
     def _order(self) -> list[str]:
         # In a fixed order, a laptop's heating would look like an effect of depth.
         return self._random.sample(list(self.workloads), len(self.workloads))
 
-    def _window(self, name: str, seconds: float, number: int = 1) -> Window:
-        window = timed(name, self.workloads[name], seconds, self.device)
+    def _window(self, name: str, seconds: float, number: int = 1, at_edge: AtEdge = None) -> Window:
+        window = timed(name, self.workloads[name], seconds, self.device, at_edge)
         window |= {"round": number, "first": self._examples[name]}
         self._examples[name] += window["examples"]
         return window

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from jouleroute.backbones.forward import Backbone
 from jouleroute.data.task import Rows
 from jouleroute.devices import hardware
+from jouleroute.energy import counters
 from jouleroute.energy.meter import Meter
 from jouleroute.energy.windows import Race, Workload, timed
 from jouleroute.files import content_hash, file_hash, read_json
@@ -68,7 +69,8 @@ class Rig:
 
     def key(self, *subject: Any) -> str:
         """Equal for two measurements only if one can stand for the other."""
-        settings, meter = self.run.settings, self.meter.name if self.meter else None
+        # The logs' format changes with the way of reading a meter, so older ones are not reused.
+        settings, meter = self.run.settings, self.meter and [self.meter.name, counters.FORMAT]
         machine = [platform.node(), hardware(self.device), torch.__version__]
         return content_hash([machine, meter, settings.captures, settings.window_seconds, subject])
 

@@ -1,5 +1,6 @@
 """Seconds and joules per example, from timed windows and raw logs (notebook 03)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,22 @@ from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
 from jouleroute.exits.stats import bootstrap, interval, spread
 from jouleroute.study.run import Run
 from jouleroute.tables.exits import CERTIFIED, certified, point_name, points, reported_thresholds
-from jouleroute.tables.timings import QUANTITIES, ratios, read_rounds, read_windows, rows_run
+from jouleroute.tables.timings import (
+    QUANTITIES,
+    over_trace,
+    ratios,
+    read_rounds,
+    read_windows,
+    rows_run,
+)
 
 FULL = "full depth"
 BUSY_ENOUGH = 0.8
+SENSORS_AGREE = 0.05  # A GPU's counter is up to a tenth of a second late at each edge of a window.
+SENSOR_CHECK = "Counter against power"
+# What notebook 03 measures, then notebook 06 and the benchmark.
+_OWN_MEASUREMENTS = ("depths", "live", "discarded")
+_LATER_MEASUREMENTS = ("rivals", "graphs", "modules")
 
 
 def windows(run: Run) -> pd.DataFrame:
@@ -203,7 +216,30 @@ def flags(run: Run) -> pd.DataFrame:
         }
     if "cpu_seconds" in run.measurement("live")["captures"][0]["windows"][0]:  # from format 2
         checks["Device not kept busy"] = _underused(rounds(run).dropna(subset="busy"))
+    if compared := _sensors(run, _OWN_MEASUREMENTS):
+        checks[SENSOR_CHECK] = compared
     return pd.DataFrame([(name, *check) for name, check in checks.items()], columns=_FLAG_COLUMNS)
+
+
+def sensor_flag(run: Run) -> pd.DataFrame:
+    """The same check of a GPU's counter as in `flags`, over every measurement that the run holds.
+
+    It has no row if the logs have no second sensor.
+    """
+    compared = _sensors(run, _OWN_MEASUREMENTS + _LATER_MEASUREMENTS)
+    return pd.DataFrame([(SENSOR_CHECK, *compared)] if compared else [], columns=_FLAG_COLUMNS)
+
+
+def _sensors(run: Run, measurements: Sequence[str]) -> tuple[bool, str] | None:
+    held = (name for name in measurements if run.holds(f"logs/{name}-*"))
+    if not (gaps := [ratio - 1 for name in held for ratio in over_trace(run, name)]):
+        return None
+    worst, missed = max(gaps, key=abs), sum(abs(gap) > SENSORS_AGREE for gap in gaps)
+    return (
+        missed > 0,
+        f"the energy counter is up to {abs(worst):.1%} {'above' if worst > 0 else 'below'} the "
+        f"power trace; limit {SENSORS_AGREE:.0%}, which {missed} of {len(gaps)} windows missed",
+    )
 
 
 def _underused(table: pd.DataFrame) -> tuple[bool | None, str]:

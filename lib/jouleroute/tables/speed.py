@@ -62,9 +62,8 @@ def costs_by_repeat(run: Run) -> dict[str, pd.DataFrame]:
     frames = {measure: pd.DataFrame(by_name) for measure, by_name in costs.items()}
     if metered := [heat for heat in HEATS if run.holds(f"logs/{heat}-*")]:
         windows = pd.concat([timings.read_windows(run, heat) for heat in metered])
-        frames["gross_joules"] = windows.pivot(
-            index="capture", columns="workload", values="gross_joules"
-        )
+        joules = windows.pivot(index="capture", columns="workload", values="gross_joules")
+        frames["gross_joules"] = joules  # empty for a contender that the meter does not cover
     return frames
 
 
@@ -86,7 +85,8 @@ def speed_duels(run: Run) -> pd.DataFrame:
 
     `usual` is the last in ONNX Runtime's own int8: the named rival, if there is one. `best` is,
     on each measure, the best of those not shown to be less accurate than ours. A ratio is their
-    cost over ours, and `accuracy` is ours less theirs.
+    cost over ours, and `accuracy` is ours less theirs. Energy is left out unless the meter covers
+    ours and all of those.
     """
     costs, labels, rows = costs_by_repeat(run), run.outputs("report").labels, []
     right = {
@@ -105,7 +105,11 @@ def speed_duels(run: Run) -> pd.DataFrame:
         for against, names in {"usual": usual, "best": as_good}.items():
             if not names:
                 continue
-            best = {measure: cost[names].mean().idxmin() for measure, cost in costs.items()}
+            best = {
+                measure: cost[names].mean().idxmin()
+                for measure, cost in costs.items()
+                if cost[ours].notna().all() and cost[names].notna().all(axis=None)
+            }
             rows.append(
                 (
                     ours,

@@ -32,6 +32,8 @@ def unmetered(run: Run, measurement: str) -> list[str]:
     record = run.measurement(measurement)
     if not record.get("meter") or covers(record["meter"], "cpu"):
         return []
+    if measurement == "graphs":  # the benchmark's ONNX files
+        return list({window["workload"] for window in record["captures"][0]["windows"]} - {IDLE})
     return record.get("on_cpu", ["tfidf"])  # older logs do not say, and had no other such work
 
 
@@ -68,8 +70,8 @@ def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
                     "log": capture["log"],
                     "gross_joules": gross / examples,
                     "net_joules": net / examples,
-                    "idle_watts_before": _watts(log, idle[0]),
-                    "idle_watts_after": _watts(log, idle[-1]),
+                    "idle_watts_before": log.watts_between(idle[0]["start"], idle[0]["end"]),
+                    "idle_watts_after": log.watts_between(idle[-1]["start"], idle[-1]["end"]),
                     "thermal_pressure": log.pressure_between(start, end),
                     "clock_doubt": log.doubt,
                 }
@@ -80,13 +82,20 @@ def window_joules(log: PowerLog, window: Window, idle: list[Window]) -> tuple[fl
     """Gross, and net of the idle power, which is interpolated to the middle of the window."""
     start, end = window["start"], window["end"]
     middles = [(one["start"] + one["end"]) / 2 for one in idle]
-    floor = np.interp((start + end) / 2, middles, [_watts(log, one) for one in idle])
+    watts = [log.watts_between(one["start"], one["end"]) for one in idle]
+    floor = np.interp((start + end) / 2, middles, watts)
     gross = log.joules_between(start, end)
     return gross, gross - floor * (end - start)
 
 
-def _watts(log: PowerLog, window: Window) -> float:
-    return log.joules_between(window["start"], window["end"]) / (window["end"] - window["start"])
+def over_trace(run: Run, measurement: str) -> list[float]:
+    """Each metered window's energy, the idle ones too, over what the log's power trace gives."""
+    found, unseen = [], unmetered(run, measurement)
+    for capture in run.measurement(measurement)["captures"]:
+        if capture["log"] and (log := read_log(run.folder / capture["log"])).trace:
+            seen = (window for window in capture["windows"] if window["workload"] not in unseen)
+            found += [log.over_trace(window["start"], window["end"]) for window in seen]
+    return found
 
 
 def _busy(record: dict[str, Any], window: Window, log: PowerLog | None) -> float:

@@ -1,10 +1,12 @@
 """The benchmark's tables, as cells for the report and as text for a terminal."""
 
 from html import unescape
+from typing import Any
 
 import pandas as pd
 
 from jouleroute.lab import display as show
+from jouleroute.lab.views.frontier import UNMETERED
 from jouleroute.study.run import Run
 from jouleroute.tables import speed
 
@@ -23,9 +25,13 @@ def timings(run: Run) -> Cells:
             "Median, ms": show.milli(row, "latency_median"),
             "95%, ms": show.milli(row, "latency_p95"),
         }
-        | ({"Energy, mJ": show.milli(row, "gross_joules")} if hasattr(row, "gross_joules") else {})
+        | ({"Energy, mJ": _energy(row)} if hasattr(row, "gross_joules") else {})
         for row in speed.speed_field(run).sort_values("seconds").itertuples()
     ]
+
+
+def _energy(row: Any) -> str:
+    return UNMETERED if pd.isna(row.gross_joules) else show.milli(row, "gross_joules")
 
 
 def footprints(run: Run) -> Cells:
