@@ -13,7 +13,7 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.cli import main
 from jouleroute.data.task import Rows
-from jouleroute.exits.selection import Certificate
+from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.models import certifying, heads
 from jouleroute.models.auditing import bounds
 from jouleroute.models.features import extract
@@ -71,9 +71,55 @@ def test_the_verdict_turns_where_the_binomial_test_does(
 
 def test_copies_and_blank_rows_are_no_evidence(router, sorted_texts):
     kept, changed = sorted_texts
-    result = router.audit(kept[:10] * 20 + [changed[0], f" {changed[0].upper()}"] * 50 + [" "])
+    result = router.audit(kept[:10] * 20 + [changed[0], f" {changed[0]}\n"] * 50 + [" "])
     assert (result.rows, result.differed, result.set_aside) == (11, 1, 290)
     assert result.verdict == "cannot tell"
+
+
+def test_templates_and_named_groups_count_once(home, router, tmp_path, capsys):
+    assert router.audit([f"{text}, order #{n}!" for text in TEXTS[:7] for n in range(30)]).rows == 7
+    rows = [(text, f"customer {n % 5}" if n < 20 else "") for n, text in enumerate(TEXTS[:24])]
+    table = tiny.write_csv(tmp_path / "recent.csv", rows, ("text", "who"))
+    main(["audit", str(home / "router"), table, "--group-column", "who"])
+    assert json.loads(capsys.readouterr().out)["rows"] == 5 + 4
+
+
+def test_a_protected_class_is_audited_on_its_own_rows(router, sorted_texts, tmp_path):
+    kept, changed = sorted_texts
+    label = router(changed[:1], 0)[0].label
+    ours, others = (
+        [text for text, one in zip(texts, router(texts, 0)) if (one.label == label) == side]
+        for texts, side in ((changed, True), (kept, False))
+    )
+    texts, guarantee = ours[:3] + others[:120], replace(GUARANTEE, protect=[CLASSES.index(label)])
+    guarded = Router(router._model, router._heads, CLASSES, router._gate, guarantee)
+    assert router.audit(texts).verdict == "holds"
+    with pytest.warns(UserWarning, match=f"29 independent rows of the class '{label}'"):
+        result = guarded.audit(texts, tmp_path / "again")
+    assert (result.verdict, result.saved_threshold) == ("refuted", 0)
+    assert result.protected[label]["differed"] == result.protected[label]["rows"] == 3
+    with pytest.raises(JouleRouteError, match="protected.*--precision float32"):
+        guarded.export(tmp_path / "int8", "int8", texts)
+
+
+def test_a_cut_model_is_never_counted_against_itself(router, tmp_path):
+    cut = Router(router._model, router._heads.only(1), CLASSES)
+    with pytest.raises(JouleRouteError, match="--reference"):
+        cut.audit(TEXTS)
+    texts = certifying.distinct(router, TEXTS)
+    differed = sum(a.label != b.label for a, b in zip(cut(texts), router(texts, 0)))
+    certifying.stand_in(cut, router, texts, Guarantee(0.01)).save(tmp_path / "cut")
+    with warnings.catch_warnings(action="ignore"):
+        loaded = Router.load(shutil.move(tmp_path / "cut", tmp_path / "moved"))
+        exported = loaded.export(tmp_path / "served")
+        for one, name in ((loaded, "again"), (exported, "served again")):
+            result = one.audit(texts, tmp_path / name)
+            assert result.differed == differed > 0.05 * len(texts) and result.verdict == "refuted"
+            assert result.against == "the run's model at full depth in float32"
+            assert Router.load(tmp_path / name).audit(texts).differed == differed
+    assert "Uncertified" in (tmp_path / "served again/README.md").read_text()
+    with pytest.warns(UserWarning, match="not certified to match the run's model"):
+        loaded(texts[:1])
 
 
 def test_an_error_is_not_taken_for_a_refutation(home, tmp_path, capsys):
@@ -86,7 +132,9 @@ def test_an_error_is_not_taken_for_a_refutation(home, tmp_path, capsys):
 def test_counting_by_routing_agrees_with_replaying_every_head(router, kind):
     router, texts = Router(router._model, router._heads, CLASSES, Gate(kind, 1)), TEXTS[100:200]
     outputs = heads.score([router._heads], extract(router._model, texts), Rows.numbered(texts))
-    expected = Certificate.count(outputs, kind, certifying.thresholds_of(router))
+    expected = Certificate.count(
+        outputs, kind, certifying.thresholds_of(router), None, ClassGuard(3)
+    )
     full = replay(outputs, Gate("entropy", 0)).prediction[0]
     assert certifying.count(router, texts, full) == expected and expected.disagreements[-1]
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 import tiny
 from jouleroute import JouleRouteError, Router
@@ -16,9 +18,9 @@ from jouleroute.lab.workbench import Workbench
 from jouleroute.models import training
 from jouleroute.models.adapters import Trainee, joint
 from jouleroute.models.lexical import LETTERS, Lexical
+from jouleroute.report import advice, rendering
 from jouleroute.study import settings as studies
 from jouleroute.study.run import Run
-from jouleroute.tables import rivals
 from jouleroute.tables.verify import verify
 from notebooks import execute
 
@@ -106,26 +108,77 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
     assert table.gflop["cut-2"] == pytest.approx(2 * tokens * 2 * (4 * 32 * 32 + 2 * 32 * 64) / 1e9)
 
 
-def test_the_recommendation_is_the_cheapest_that_is_as_good(trained, monkeypatch):
-    run = Run(trained[0].folder)
-    run.settings = run.settings.changed({"tolerance": 0.02})  # less than one tuning row
-    measured, table = rivals.speed(run, "router"), rivals.rivals(run).set_index("key")
-    assert table.tune_accuracy["untrained"] < table.tune_accuracy["router"]
+def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained):
+    run, _ = trained
+    assert run.table("rivals").query("recommended").key.item() == "tfidf"
+    texts = Workbench.reopen(run).task.splits["certify"].texts
+    rival, router = (Router.load(run.folder / name) for name in ("router-recommended", "router"))
+    differed = sum(a.label != b.label for a, b in zip(rival(texts), router(texts, 0)))
+    assert rival._guarantee.certificates["float32"].disagreements == [differed]
+    assert rival.audit(texts).against == "the run's model at full depth in float32"
+    said = advice.closing_words(run)
+    assert said.startswith("Verdict: use TF-IDF") and "scores 100.0%" in said
+    assert said.endswith(f"jouleroute route {run.folder / 'router-recommended'} NEW.csv")
 
-    def recommended(**speeds):
-        staged = measured.assign(speed=[speeds.get(key, 1.0) for key in measured.index])
-        monkeypatch.setattr(rivals, "speed", lambda *_: staged)
-        return tuple(rivals.rivals(run).query("recommended")[["key", "folder"]].iloc[0])
 
-    assert recommended(tfidf=3, untrained=9) == ("tfidf", "router-recommended")
-    assert recommended(tfidf=1.04, untrained=9) == ("router", "router")
+def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
+    run, _ = trained
+    plain = Workbench.untrained(run)
+    train, report = (
+        (normalize(plain.features[s].layer("mean", tiny.DEPTH)), plain.task.splits[s].labels)
+        for s in ("train", "report")
+    )
+    theirs = [LogisticRegression(C=c, max_iter=999).fit(*train).score(*report) for c in (1, 100)]
+    assert run.table("rivals").set_index("key").accuracy["embeddings"] >= min(theirs) > 0.5
+
+
+def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
+    tmp_path, classifier, monkeypatch
+):
+    def misled(teacher, rows):
+        return Rows.numbered(rows.texts, -lessons(teacher, rows).labels[: len(rows)])
+
+    lessons = training.lessons
+    monkeypatch.setattr(training, "lessons", misled)
+    data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
+    stages = ("01", "01b", "02", "03", "06")
+    run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
+    router = Router.load(run.folder / "router")
+    assert router._model.fingerprint == run.facts("task")["fingerprint"]
+    assert router.audit(ROWS.texts).differed < 0.2 * len(ROWS) and router.threshold > 0
+    assert "the router is on your model as it came" in advice.closing_words(run)
+    verify(run.folder)
+
+
+def test_a_protected_class_with_too_few_rows_keeps_every_answer(tmp_path):
+    rows = [row for n, row in enumerate(TICKETS) if row[1] != "film" or n % 4 == 0]
+    data, model = tiny.write_csv(tmp_path / "t.csv", rows), tiny.save(tmp_path / "bert", "bert")
+    options = {"protect": ["film"], "class_weight": "balanced", "train": True, "train_passes": 2}
+    run = study(tmp_path, ("01", "01b", "02"), data=data, model=model, **options)
+    router = Router.load(run.folder / "router")
+    assert router.threshold == 0 and router._guarantee.protect == [CLASSES.index("film")]
+    assert "takes 14 independent rows of the class 'film'" in advice.Advice(run).certificate()
+    with pytest.warns(UserWarning, match="Running at full depth.*'film'"):
+        assert {one.layer for one in router(ROWS.texts[:20], tolerance=0.2)} == {tiny.DEPTH}
+
+
+def test_labels_that_the_texts_do_not_explain_get_no_recommendation(tmp_path):
+    labels = np.random.default_rng(0).choice(["usual", "rare"], len(ROWS), p=[0.8, 0.2])
+    data = tiny.write_csv(tmp_path / "t.csv", zip(ROWS.texts, labels))
+    run = study(
+        tmp_path, ("01", "02", "03", "06"), data=data, model=tiny.save(tmp_path / "m", "bert")
+    )
+    assert not run.table("rivals").recommended.any()
+    said = advice.closing_words(run)
+    assert said.startswith("Verdict: ship nothing yet") and 'always answering "usual"' in said
+    assert "jouleroute export" not in said + rendering.compose(run).partition("# How far")[0]
 
 
 def test_both_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
     run, _ = trained
     for stage in ("01b", "06"):
         execute(stage, evidence=run.folder, run_dir=tmp_path / "again")
-    for name in ("training_loss", "rivals", "duels", "frontier_tolerances"):
+    for name in ("training_loss", "rivals", "duels", "frontier_tolerances", "recommendation"):
         file = f"results/{name}.csv"
         assert (tmp_path / "again" / file).read_bytes() == (run.folder / file).read_bytes()
 
@@ -145,7 +198,9 @@ def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path
         counts = guarantee.certificates["float32"]
         ours = router.answers(certify).probabilities.argmax(1)
         differed = counts.disagreements[counts.thresholds.index(router.threshold)]
-        assert differed == (ours != theirs).sum() > 0
+        assert differed == (ours != theirs).sum()
+        earliest = router.answers(certify, counts.thresholds[-1]).probabilities.argmax(1)
+        assert counts.disagreements[-1] == (earliest != theirs).sum() > 0
 
 
 def test_a_time_budget_shortens_training_once_and_for_all(tmp_path, monkeypatch):

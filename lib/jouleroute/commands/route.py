@@ -46,10 +46,15 @@ def read_texts(file: str | None, arguments: Any, router: "Router") -> Iterator[l
     from jouleroute.data.incoming import batches
     from jouleroute.models.router import TEXTS_AT_ONCE
 
+    source, flags = source_and_flags(file, arguments, router)
+    return batches(source, TEXTS_AT_ONCE, **flags)
+
+
+def source_and_flags(file: str | None, arguments: Any, router: "Router") -> tuple[Any, dict]:
     flags = {name: getattr(arguments, name) for name in ("text_column", "pair_column", "encoding")}
     if router.pairs is False:  # a column that is named like a pair's is then just another column
         flags["pair_column"] = flags["pair_column"] or "none"
-    return batches(sys.stdin.buffer if file in (None, "-") else str(file), TEXTS_AT_ONCE, **flags)
+    return sys.stdin.buffer if file in (None, "-") else str(file), flags
 
 
 def route(arguments: Any) -> None:

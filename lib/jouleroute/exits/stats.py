@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import betainc, betaincinv, stdtrit
+from scipy.special import betainc, betaincinv, gammaincinv, stdtrit
 from scipy.stats import binomtest
 
 RESAMPLES = 10_000
@@ -73,6 +73,32 @@ def _melded_upper(gained: float, lost: float, rows: int) -> float:
         return betainc(gained + 1, lost, np.clip((1 + change / share) / 2, 0, 1)).mean() - 0.975
 
     return brentq(excess, -1, 1, xtol=1e-13)
+
+
+def mean_recall_change(differences: np.ndarray, labels: np.ndarray) -> tuple[float, float, float]:
+    """The change in mean recall over the classes in `labels`, and its 95% interval.
+
+    `differences` are -1, 0 or 1. Gains and losses are each a weighted count, with a gamma interval
+    that allows for one more row of the rarest class. So a class with few rows keeps the interval
+    wide, even where no answer of it changed.
+    """
+    rows = np.bincount(labels)
+    weights = 1 / (rows[labels] * np.count_nonzero(rows))
+
+    def bounded(chosen: np.ndarray) -> tuple[float, float, float]:
+        total, variance, most = weights @ chosen, weights**2 @ chosen, weights.max()
+        low = _gamma_quantile(0.025, total, variance) if total else 0.0
+        return total, total - low, _gamma_quantile(0.975, total + most, variance + most**2) - total
+
+    gained, fewer_gained, more_gained = bounded(differences > 0)
+    lost, fewer_lost, more_lost = bounded(differences < 0)
+    change = float(gained - lost)
+    below, above = np.hypot([fewer_gained, more_gained], [more_lost, fewer_lost]).tolist()
+    return change, max(-1.0, change - below), min(1.0, change + above)
+
+
+def _gamma_quantile(share: float, mean: float, variance: float) -> float:
+    return gammaincinv(mean**2 / variance, share) * variance / mean
 
 
 def resampling_weights(random: np.random.RandomState, items: int, resamples: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +10,20 @@ import numpy as np
 from jouleroute.backbones import sources
 from jouleroute.backbones.linear import fast_precision
 from jouleroute.backbones.loading import Model, load_model
+from jouleroute.data.splitting import groups_of
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import Outputs
+from jouleroute.exits.selection import positions
 from jouleroute.lab.workbench import Workbench
-from jouleroute.models import lexical, training
+from jouleroute.models import certifying, lexical, saved, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.guarantee import Guarantee
-from jouleroute.models.heads import MINIBATCH, Heads, uncached_logits
+from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.models.router import Router
 from jouleroute.study.run import Run
-from jouleroute.tables import frontier
+from jouleroute.tables import contenders, frontier
 
 
 class Lineup:
@@ -31,6 +34,7 @@ class Lineup:
         self.chunk_tokens = run.measurement("depths")["chunk_tokens"]
         self.routers: dict[str, Router] = {}
         self.entries: dict[str, dict] = {}
+        self.benches = [work]  # whose features are cached, and so need not be computed again
         self._fast: dict[str, Model] = {}
 
     def arithmetics(self, model: Model) -> list[Model]:
@@ -46,7 +50,11 @@ class Lineup:
     ) -> None:
         """Record `name.SPLIT`. `classes` names the heads' outputs, if in an order of their own."""
         order = [(classes or self.task.classes).index(label) for label in self.task.classes]
+        bench = next((one for one in self.benches if one.model is model), None)
         for split in splits:
+            if bench and not classes:
+                self.run.save_outputs(f"{name}.{split}", bench.score([heads], split))
+                continue
             rows = self.task.splits[split]
             logits = uncached_logits(model.backbone, heads, rows.texts)[..., order]
             tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
@@ -98,9 +106,18 @@ class Lineup:
         """Score and enter a rival with one head, in each arithmetic that the routers get."""
         for variant in self.arithmetics(model):
             outputs = f"rivals.{key}.{variant.arithmetic}"
-            splits = ("tune", "report") if variant is model else ("report",)
-            self.score(outputs, variant, heads, *splits, classes=classes)
-            self.add(key, about, variant, heads, outputs, classes=classes)
+            self.score(outputs, variant, heads, *splits_for(variant), classes=classes)
+            passed = self.matches_reference(outputs)
+            self.add(key, about, variant, heads, outputs, certified=passed, classes=classes)
+
+    def matches_reference(self, outputs: str) -> bool:
+        counts = contenders.counted_against_run(self.run, outputs)
+        return bool(counts.passing(self.run.settings.tolerance))
+
+    def add_embeddings(self, frozen: Workbench) -> None:
+        """What a user would write first: logistic regression on unit-length sentence embeddings."""
+        (heads,) = frozen.converge("unit", [frozen.model.backbone.depth], [0])
+        self.add_fixed("embeddings", "frozen embeddings", frozen.model, heads)
 
     def add_cuts(self, prefix: str, folder: Path) -> None:
         """The cut rivals that were trained with the adapter in `folder`."""
@@ -108,36 +125,60 @@ class Lineup:
             spec = replace(self.work.model.source.spec, adapter=str(cut))
             spec = self.run.settings.spec(str(cut)) if prefix else spec
             model, heads = load_model(spec, self.work.model.device), Heads.shipped_with(cut)
+            heads = heads if prefix else self.refitted(model, heads)
             self.add_fixed(prefix + cut.name, f"trained, {cut_to(heads.layers[0])}", model, heads)
+
+    def refitted(self, model: Model, heads: Heads) -> Heads:
+        """A trained rival's head, fitted afresh where the router's are run to convergence."""
+        if not self.work.converged:
+            return heads
+        self.benches.append(bench := self.work.on(model, ["train", "tune"]))
+        return bench.fit_one(heads.layers[0])
 
     def add_certified(self, key: str, about: str, model: Model, heads: Heads) -> None:
         """Enter a router in each arithmetic, as `frontier_tolerances` has it, and save it."""
         rows = self.run.table("frontier_tolerances").query("saved and router == @key")
-        folder, gates = f"router-{key}", [Gate(r.kind, r.threshold) for r in rows.itertuples()]
+        folder = "router" if key == "router" else f"router-{key}"
+        gates = [Gate(row.kind, row.threshold) for row in rows.itertuples()]
         for variant, gate, certified in zip(self.arithmetics(model), gates, rows.certified):
             outputs = f"{key}.{variant.arithmetic}"
             self.add(key, about, variant, heads, outputs, gate, certified=certified, folder=folder)
+        if key == "router":
+            return  # notebook 02 saved it
         guarantee = Guarantee(
             float(rows.tolerance.iloc[0]),
             frontier.certificates(self.run, key),
             dict(zip(rows.arithmetic, rows.threshold)),
-            self.work.original,
+            None if key == "untrained" else self.work.original,
+            protect=positions(self.run.settings.protect, self.task.classes),
         )
         router = Router(model, heads, self.task.classes, gates[0], guarantee, pairs=self.work.pairs)
         router.save(self.run.product(folder))
 
+    def save_rival(self, key: str) -> None:
+        """Save a contender that has no exits, with its counts against the run's reference."""
+        settings, rival, original = self.run.settings, self.routers[key], self.work.original
+        protect = positions(settings.protect, rival.classes)
+        terms = Guarantee(settings.tolerance, original=original, protect=protect)
+        reference = Router.load(self.run.folder / "router", device=self.work.model.device)
+        counted = certifying.stand_in(rival, reference, self.task.splits["certify"].texts, terms)
+        counted.save(self.run.product(saved.RECOMMENDED))
+
     def add_lexical(self, train: Rows) -> None:
         """TF-IDF on words or on letters, whichever does better on the tuning rows."""
-        fitted = {}
-        for name, terms in {"words": lexical.WORDS, "letters": lexical.LETTERS}.items():
+        own, tune, fitted = self.work.converged, self.task.splits["tune"], {}
+        groups = groups_of(train.texts) if own else None
+        kinds = {"words": lexical.WORDS, "letters": lexical.LETTERS}
+        # The protocol's penalty is too strong to learn a rare class, so users get a weak one too.
+        for (name, terms), strength in product(kinds.items(), (4, 100) if own else (4,)):
             with suppress(ValueError):  # the texts hold no such term, or the rows only one class
-                fitted[name] = lexical.Lexical(train, len(self.task.classes), terms)
+                options = (terms, groups, strength, self.work.balanced)
+                fitted[name, strength] = lexical.Lexical(train, len(self.task.classes), *options)
         if not fitted:
             return
-        best = max(
-            fitted, key=lambda name: fitted[name].score(self.task.splits["tune"]).correct.sum()
-        )
-        for split in ("tune", "report"):
+        scores = {option: model.score(tune) for option, model in fitted.items()}
+        best = max(scores, key=lambda o: (scores[o].correct.sum(), -scores[o].nll.sum()))
+        for split in ("tune", "certify", "report"):
             self.run.save_outputs(
                 f"rivals.tfidf.{split}", fitted[best].score(self.task.splits[split])
             )
@@ -145,14 +186,14 @@ class Lineup:
             fitted[best], self.task.classes, pairs=self.work.pairs
         )
         self.entries["tfidf"] = {
-            "name": f"TF-IDF on {best}",
+            "name": f"TF-IDF on {best[0]}",
             "model": "TF-IDF",
             "kind": "lexical",
             "arithmetic": "float32",
             "operations": None,
             "outputs": "rivals.tfidf",
             "gate": asdict(FULL_DEPTH),
-            "certified": False,
+            "certified": self.matches_reference("rivals.tfidf"),
             "folder": None,
         }
 
@@ -171,11 +212,10 @@ class Lineup:
             trainee.fit(*Workbench.untrained(run).lessons(), training.checkpoints())
             folder = training.checkpoints() / f"rival-{trainee.history[:16]}"
             trainee.save(folder, with_heads=False)
-            self.add_fixed("rival", "trained", trainee.load_saved(folder), trainee.exit_heads())
+            model = trainee.load_saved(folder)
+            self.add_fixed("rival", "trained", model, self.refitted(model, trainee.exit_heads()))
         else:
-            bench = Workbench.build(self.task, model, ["train", "tune"])
-            fitted = [bench.train(p, [depth], [0], MINIBATCH)[0] for p in bench.poolings]
-            heads = max(fitted, key=lambda one: bench.score([one], "tune").correct.sum())
+            heads = self.work.on(model, ["train", "tune"]).fit_one(depth)
             self.add_fixed("rival", "with a new head", model, heads)
 
     def shipped(self, spec: sources.ModelSpec) -> tuple[Model, Heads]:
@@ -190,6 +230,11 @@ class Lineup:
                 f"{len(self.task.classes)}."
             )
         return model, heads
+
+
+def splits_for(model: Model) -> list[str]:
+    """Nothing is chosen in a cheaper arithmetic, so it needs no tuning rows."""
+    return ["tune"] * (model.arithmetic == "float32") + ["certify", "report"]
 
 
 def cut_to(depth: int) -> str:

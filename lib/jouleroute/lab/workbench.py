@@ -5,6 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from jouleroute.backbones.loading import Model, load_model
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
@@ -14,8 +18,10 @@ from jouleroute.models import heads
 from jouleroute.models.features import Features, extract
 from jouleroute.models.guarantee import Original
 from jouleroute.models.heads import Heads
+from jouleroute.models.logistic import row_weights
 from jouleroute.study import inputs
 from jouleroute.study.run import Run
+from jouleroute.tables import exits
 
 if TYPE_CHECKING:
     from jouleroute.models.adapters import Loss
@@ -30,6 +36,8 @@ class Workbench:
     features: dict[str, Features]
     labelled: bool
     original: Original | None = None  # the teacher that a trained model is certified against
+    converged: bool = False  # users' heads converge; the replications keep their protocols' steps
+    balanced: bool = False  # every class counts the same in training
 
     @classmethod
     def build(cls, task: Task, model: Model, splits: Sequence[str] | None = None) -> "Workbench":
@@ -46,7 +54,13 @@ class Workbench:
 
     @classmethod
     def reopen(cls, run: Run) -> "Workbench":
-        """The model that the study's heads go on: notebook 01's, or the one that 01b trained."""
+        """The model that the router is on: notebook 01's, or the one that 01b trained."""
+        declined = run.done("02") and not exits.trained(run)
+        return cls.untrained(run) if declined else cls.latest(run)
+
+    @classmethod
+    def latest(cls, run: Run) -> "Workbench":
+        """The model that notebook 01b trained or, in a run with no training, notebook 01's."""
         work = cls.untrained(run)
         if not run.settings.train:
             return work
@@ -54,12 +68,14 @@ class Workbench:
         model = load_model(spec, work.model.device)
         if model.fingerprint != run.facts("training")["fingerprint"]:
             raise JouleRouteError(f"{spec.adapter} has changed. Run 01b_training.ipynb again.")
-        return work.with_trained(model)
+        return replace(work.on(model), original=None if work.labelled else Original.of(work.model))
 
-    def with_trained(self, model: Model) -> "Workbench":
-        """The same rows and labels on a trained model. A teacher's answers stay the labels."""
-        original = None if self.labelled else Original.of(self.model)
-        return replace(self.build(self.task, model), labelled=self.labelled, original=original)
+    def on(self, model: Model, splits: Sequence[str] | None = None) -> "Workbench":
+        """The same rows, labels and recipe on another model. A teacher's answers stay as labels."""
+        features = {
+            s: extract(model, self.task.splits[s].texts, s) for s in splits or self.features
+        }
+        return replace(self, model=model, features=features)
 
     @classmethod
     def untrained(cls, run: Run) -> "Workbench":
@@ -69,11 +85,21 @@ class Workbench:
         model = load_model(settings.spec(settings.model, settings.adapter), settings.device)
         if [task.hashes, model.fingerprint] != [recorded["hashes"], recorded["fingerprint"]]:
             raise JouleRouteError("The data or the model has changed. Run 01_features.ipynb again.")
-        return cls.build(task, model)
+        own, balanced = settings.task == "own", settings.class_weight == "balanced"
+        return replace(cls.build(task, model), converged=own, balanced=balanced)
 
     @property
     def poolings(self) -> list[str]:
         return list(self.model.backbone.poolings)
+
+    @property
+    def tried(self) -> list[str]:
+        """The poolings to choose among.
+
+        An encoder's first token may barely vary below the top layer. A converged head magnifies
+        what is there so far that int8's rounding drowns it, so it is used only when asked for.
+        """
+        return [one for one in self.poolings if not (self.converged and one == "first")]
 
     @property
     def pairs(self) -> bool:
@@ -83,9 +109,10 @@ class Workbench:
         """What training sees, all of it from the training rows, and the loss that goes with it."""
         from jouleroute.models import adapters, training  # peft is slow to import
 
+        rows = self.task.splits["train"]
         if self.labelled:
-            return self.task.splits["train"], adapters.joint
-        return training.lessons(self.model, self.task.splits["train"]), training.distilled
+            return rows, _balanced_loss(rows) if self.balanced else adapters.joint
+        return training.lessons(self.model, rows), training.distilled
 
     def facts(self) -> dict[str, Any]:
         """What the tables and the report need to know without the model or the texts."""
@@ -108,8 +135,27 @@ class Workbench:
         if pooling not in self.poolings:
             raise JouleRouteError(f"This model's pooling is {' or '.join(self.poolings)}.")
         layers, own_top = range(1, self.model.backbone.depth + 1), self.model.backbone.classify
-        fitted = self.train(pooling, layers, seeds, heads.MINIBATCH, own_top is not None)
+        fitted = self._fitted(pooling, layers, seeds, own_top is not None)
         return [self.calibrate(one)[0] for one in fitted] if calibrate else fitted
+
+    def fit_one(self, layer: int) -> Heads:
+        """A head on this layer alone, with the pooling that does better on the tuning rows."""
+        fitted = [self._fitted(pooling, [layer], [0], False)[0] for pooling in self.tried]
+        return max(fitted, key=lambda one: self.score([one], "tune").correct.sum())
+
+    def _fitted(
+        self, pooling: str, layers: Sequence[int], seeds: Sequence[int], own_top: bool
+    ) -> list[Heads]:
+        if self.converged:
+            return self.converge(pooling, layers, seeds, own_top)
+        return self.train(pooling, layers, seeds, heads.MINIBATCH, own_top)
+
+    def converge(
+        self, pooling: str, layers: Sequence[int], seeds: Sequence[int], own_top: bool = False
+    ) -> list[Heads]:
+        labels = {split: np.asarray(self.task.splits[split].labels) for split in ("train", "tune")}
+        shape = (len(self.task.classes), pooling, layers, seeds)
+        return heads.converge(self.features, labels, *shape, own_top, self.balanced)
 
     def train(
         self,
@@ -127,12 +173,26 @@ class Workbench:
     def calibrate(self, fitted: Heads) -> tuple[Heads, list[float]]:
         labels = self.task.splits["tune"].labels
         assert labels is not None
-        return heads.calibrate(fitted, self.features["tune"], labels)
+        return heads.calibrate(fitted, self.features["tune"], labels, self.balanced)
 
     def score(self, fitted: Sequence[Heads], split: str) -> Outputs:
         if split not in self.features:
             self.features[split] = extract(self.model, self.task.splits[split].texts, split)
         return heads.score(fitted, self.features[split], self.task.splits[split])
+
+
+def _balanced_loss(rows: Rows) -> "Loss":
+    """Every head's cross-entropy, with each class counting the same."""
+    from jouleroute.models.adapters import cross_entropies
+
+    assert rows.labels is not None
+    weights = torch.zeros(int(rows.labels.max()) + 1)
+    weights[rows.labels] = torch.tensor(row_weights(rows.labels, True), dtype=torch.float32)
+
+    def balanced(logits: Tensor, labels: Tensor, step: int, progress: float) -> Tensor:
+        return (cross_entropies(logits, labels) * weights.to(labels.device)[labels, None]).mean()
+
+    return balanced
 
 
 def describe(model: Model) -> dict[str, Any]:

@@ -3,24 +3,27 @@
 import warnings
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 from scipy.stats import binomtest
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.models import certifying, export_folder, saved
+from jouleroute.models.guarantee import Guarantee
 from jouleroute.models.router import Router
 from jouleroute.text import Text
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Of `rows` distinct texts, `differed` got another answer than from what it is `against`.
+    """Of `rows` independent texts, `differed` got another answer than from what it is `against`.
 
     Each bound on the true share is exact (Clopper-Pearson), one-sided and at 95%. `holds` is None
-    where the tolerance lies between them.
+    where the tolerance lies between them. `protected` has the same figures for each protected
+    class, and the verdict is the worst of all.
     """
 
     verdict: Literal["holds", "refuted", "cannot tell"]
@@ -32,8 +35,9 @@ class Audit:
     tolerance: float
     threshold: float
     against: str
-    set_aside: int  # blank rows, and copies of an earlier text
+    set_aside: int  # blank rows, and all but one of each group of related rows
     saved_threshold: float | None = None
+    protected: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def bounds(differed: int, rows: int) -> tuple[float, float]:
@@ -47,6 +51,7 @@ def audit(
     save: str | Path | None,
     tolerance: float | None,
     reference: Router | None,
+    groups: Iterable[Any] | None = None,
 ) -> Audit:
     guarantee = router._guarantee
     if tolerance is None:
@@ -58,24 +63,29 @@ def audit(
         kinds = export_folder.FILES if router._export else [saved.ROUTER, saved.HEADS]
         saved.require_room(save, kinds[0], kinds)
     given = list(router._cleaned(texts))
-    kept = certifying.distinct(router, given)
+    kept = certifying.distinct(router, given, groups)
     reference, against = _reference(router, reference, saving=save is not None)
-    expected = certifying.at_full_depth(reference, kept)
+    expected = certifying.at_full_depth(reference, kept, router.classes)
     answers = router._answers(kept, replace(router._gate, threshold=router.threshold))
-    differed = int((answers.probabilities.argmax(1) != expected).sum())
-    low, high = bounds(differed, len(kept))
-    holds = True if high <= tolerance else False if low > tolerance else None
+    changed = answers.probabilities.argmax(1) != expected
+    total, protect = _tested(changed, tolerance), guarantee.protect if guarantee else []
+    protected = {router.classes[i]: _tested(changed[expected == i], tolerance) for i in protect}
+    verdicts = [one["holds"] for one in (total, *protected.values())]
+    total["holds"] = holds = False if False in verdicts else None if None in verdicts else True
     result = Audit(
         "cannot tell" if holds is None else "holds" if holds else "refuted",
-        holds,
-        *(len(kept), differed, low, high),
-        *(tolerance, router.threshold, against, len(given) - len(kept)),
+        **total,
+        tolerance=tolerance,
+        threshold=router.threshold,
+        against=against,
+        set_aside=len(given) - len(kept),
+        protected=protected,
     )
     if save is None:
         return result
     renewed = copy(router)
     renewed._guarantee, renewed._gate = certifying.certify(router, kept, expected, tolerance, True)
-    renewed.threshold = renewed._gate.threshold
+    renewed.threshold, renewed._reference = renewed._gate.threshold, reference
     if router._export:
         export_folder.write_again(renewed, save)
     else:
@@ -83,11 +93,27 @@ def audit(
     return replace(result, saved_threshold=renewed.threshold)
 
 
+def _tested(changed: np.ndarray, tolerance: float) -> dict[str, Any]:
+    rows, differed = len(changed), int(changed.sum())
+    low, high = bounds(differed, rows) if rows else (0.0, 1.0)
+    holds = True if high <= tolerance else False if low > tolerance else None
+    return {
+        "holds": holds,
+        "rows": rows,
+        "differed": differed,
+        "lower_bound": low,
+        "upper_bound": high,
+    }
+
+
 def _reference(router: Router, given: Router | None, saving: bool) -> tuple[Router, str]:
-    if given and (given.classes != router.classes or given._engine.arithmetic != "float32"):
+    if given and (
+        sorted(given.classes) != sorted(router.classes) or given._engine.arithmetic != "float32"
+    ):
         raise JouleRouteError("The reference must be in float32, and have this router's classes.")
     if found := given or certifying.reference_for(router):
-        against = router._guarantee.against if router._guarantee else "full depth"
+        held = router._guarantee or Guarantee(certifying.DEFAULT_TOLERANCE)
+        against = replace(held, other_router=certifying.is_rival(router)).against
         return found, "the given reference" if given else f"{against} in float32"
     missing = (
         "The certificate is against float32, and the router that this export was made from has "

@@ -2,34 +2,44 @@
 
 import warnings
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pandas import isna
 from scipy.special import entr
 from tqdm import tqdm
 
+from jouleroute.data.splitting import groups_of, one_of_each
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
-from jouleroute.exits.selection import Certificate, grid, rows_needed
+from jouleroute.exits.selection import Certificate, ClassGuard, grid, no_looser
 from jouleroute.files import file_hash
 from jouleroute.models import saved
 from jouleroute.models.engine import Answers
-from jouleroute.models.guarantee import Guarantee, looseness
+from jouleroute.models.guarantee import Guarantee, Original
 from jouleroute.models.router import Router
-from jouleroute.text import Text, identity
+from jouleroute.text import Text
 
 DEFAULT_TOLERANCE = 0.02
 _ROUNDING = 1e-6  # between a gate's own figure and one made from the probabilities that it gave
 
 
-def distinct(router: Router, texts: Iterable[Text]) -> list[Text]:
-    """The first copy of each text that is not blank. Copies are one observation, not several."""
-    first: dict[str, Text] = {}
-    for text in router._cleaned(texts):
-        first.setdefault(identity(text), text)
-    if not (kept := [text for key, text in first.items() if key.strip()]):
+def distinct(
+    router: Router, texts: Iterable[Text], groups: Iterable[Any] | None = None
+) -> list[Text]:
+    """One text from each group of related ones, blanks aside. A group is one observation."""
+    cleaned = list(router._cleaned(texts))
+    # None and NaN name no group.
+    named = [""] * len(cleaned) if groups is None else ["" if isna(g) else str(g) for g in groups]
+    if len(named) != len(cleaned):
+        raise JouleRouteError(f"There are {len(cleaned):,} texts, and {len(named):,} groups.")
+    if not (rows := [row for row, text in enumerate(cleaned) if "".join(text)]):
         raise JouleRouteError("There are no texts to compare on.")
-    return kept
+    related = groups_of([cleaned[row] for row in rows], [named[row] for row in rows])
+    return [cleaned[rows[position]] for position in one_of_each(related, seed=0)]
 
 
 def thresholds_of(router: Router) -> list[float]:
@@ -38,34 +48,86 @@ def thresholds_of(router: Router) -> list[float]:
     return grid(router._gate.kind, len(router.classes), heads)[: None if heads > 1 else 1]
 
 
-def at_full_depth(router: Router, texts: list[Text]) -> np.ndarray:
+def at_full_depth(
+    router: Router, texts: list[Text], classes: list[str] | None = None
+) -> np.ndarray:
+    """Its answers, as positions in `classes` if those are its own in another order."""
     gate = replace(router._gate, threshold=thresholds_of(router)[0])
-    return router._answers(texts, gate).probabilities.argmax(1)
+    answers = router._answers(texts, gate).probabilities.argmax(1)
+    if not classes or sorted(classes) != sorted(router.classes):  # they were renamed
+        return answers
+    return np.array([classes.index(name) for name in router.classes])[answers]
+
+
+def stand_in(rival: Router, router: Router, texts: list[Text], terms: Guarantee) -> Router:
+    """A copy of `rival` that holds its counts against what `router` is certified against."""
+    twin, reference = copy(rival), reference_for(router)
+    assert reference
+    twin._guarantee, twin._reference = replace(terms, other_router=not terms.original), reference
+    counts = count(twin, texts, at_full_depth(reference, texts, twin.classes))
+    twin._guarantee = replace(twin._guarantee, certificates={"float32": counts})
+    return twin
 
 
 def reference_for(router: Router) -> Router | None:
     """What the certificate is against, in float32; None if an int8 export cannot find it."""
-    if router._guarantee and (original := router._guarantee.original):
-        from jouleroute.models.heads import Heads
-        from jouleroute.models.live import open_model
+    guarantee = router._guarantee
+    if guarantee and guarantee.original:
+        return _original(router, guarantee.original)
+    if router._export and router._folder:
+        path = router._folder / (router._export.router or "") / saved.ROUTER
+        kept = path.is_file() and file_hash(path) == router._export.router_sha256
+        rival = is_rival(router) or (kept and path.parent.name.startswith(saved.RECOMMENDED))
+        if router._engine.arithmetic == "float32" and not rival:
+            return router
+        if kept:
+            return reference_for(Router.load(path.parent))
+        if not rival:
+            return None
+    elif not is_rival(router):
+        return router if router._engine.arithmetic == "float32" else in_float32(router)
+    elif guarantee and guarantee.other_router:
+        return router._reference or _beside(router, router._reference_folder())
+    elif router._folder and (router._folder.parent / "manifest.json").exists():
+        return _beside(router, router._folder.parent / "router")  # saved with no counts
+    raise JouleRouteError(
+        "This model has no exits, so it is counted against the router of the run that it came "
+        "from, which cannot be found. Name that router with --reference."
+    )
 
-        device = router._model.device if router._model else "cpu"
-        try:
-            model = open_model(original.spec, original.fingerprint, device, "float32")
-        except JouleRouteError as error:
-            raise JouleRouteError(
-                f"The certificate is against the original model {original.spec.name}, which cannot "
-                f"be had: {str(error).split('. ')[0]}. Put it back, or audit with --reference."
-            ) from error
-        return Router(model, Heads.none(model.backbone.depth), router.classes)
-    if router._engine.arithmetic == "float32":
-        return router
-    if export := router._export:
-        assert router._folder
-        path = router._folder / (export.router or "") / saved.ROUTER
-        unchanged = path.is_file() and file_hash(path) == export.router_sha256
-        return Router.load(path.parent) if unchanged else None
-    return in_float32(router)
+
+def is_rival(router: Router) -> bool:
+    """Whether it stands in for a larger model, so that its own full depth is no reference."""
+    if router._guarantee and not router._guarantee.own_reference:
+        return router._guarantee.other_router
+    if router._folder and router._folder.name == saved.RECOMMENDED:
+        return True
+    return router.depth < (router._model.backbone.depth if router._model else 1)
+
+
+def _original(router: Router, original: Original) -> Router:
+    from jouleroute.models.heads import Heads
+    from jouleroute.models.live import open_model
+
+    device = router._model.device if router._model else "cpu"
+    try:
+        model = open_model(original.spec, original.fingerprint, device, "float32")
+    except JouleRouteError as error:
+        raise JouleRouteError(
+            f"The certificate is against the original model {original.spec.name}, which cannot "
+            f"be had: {str(error).split('. ')[0]}. Put it back, or audit with --reference."
+        ) from error
+    return Router(model, Heads.none(model.backbone.depth), router.classes)
+
+
+def _beside(router: Router, folder: Path) -> Router:
+    """The router in `folder`. If `router`'s backbone was the same and has moved, so has its."""
+    if not (router._model and router._folder) or saved.is_export(folder):
+        return Router.load(folder)
+    ours, theirs = (saved.read(place).model for place in (router._folder, folder))
+    now = router._model.source.spec.name
+    moved = ours and theirs and ours.name == theirs.name != now
+    return Router.load(folder, now if moved else None, device=router._model.device)
 
 
 def in_float32(router: Router, device: str | None = None) -> Router:
@@ -80,7 +142,9 @@ def in_float32(router: Router, device: str | None = None) -> Router:
         threshold = guarantee.thresholds.get("float32", router._gate.threshold)
     model = open_model(model.source.spec, model.fingerprint, device or model.device, "float32")
     gate = replace(router._gate, threshold=threshold)
-    return Router(model, router._heads, router.classes, gate, guarantee, pairs=router.pairs)
+    twin = Router(model, router._heads, router.classes, gate, guarantee, pairs=router.pairs)
+    twin._folder, twin._reference = router._folder, router._reference
+    return twin
 
 
 def certify(
@@ -90,29 +154,34 @@ def certify(
 
     Its threshold is the loosest that passes, and unless `loosen`, no looser than the router's.
     """
-    counts, gate, arithmetic = (
-        count(router, texts, reference),
-        router._gate,
-        router._engine.arithmetic,
-    )
-    sign, chosen = looseness(gate.kind), counts.passing(tolerance)
+    held = router._guarantee or Guarantee(tolerance)
+    counts, gate = count(router, texts, reference), router._gate
+    chosen, arithmetic = counts.passing(tolerance), router._engine.arithmetic
     if not loosen:
-        chosen = [threshold for threshold in chosen if sign * (threshold - router.threshold) <= 0]
+        chosen = no_looser(gate.kind, chosen, router.threshold)
     if not chosen:
-        needed = rows_needed(tolerance)
-        cause = (
-            f"it takes {needed:,} distinct texts, and there are {len(texts):,}"
-            if len(texts) < needed
-            else f"even at full depth, {counts.disagreements[0]:,} of {len(texts):,} answers differ"
+        cause = counts.shortfall(tolerance, router.classes) or (
+            f"even at full depth, {counts.disagreements[0]:,} of {len(texts):,} answers differ"
+            + (", too many of them in one class" if counts.total_passes(tolerance) else "")
         )
-        warnings.warn(
-            f"No threshold can be certified for a tolerance of {tolerance:g}: {cause}. "
-            "The router is set to full depth.",
-            stacklevel=4,
+        refusal = f"No threshold can be certified: {cause}."
+        if held.protect and arithmetic != "float32":
+            raise JouleRouteError(
+                f"{refusal} Only float32 at full depth is sure to keep a protected class's "
+                "answers, so use --precision float32, or bring more texts."
+            )
+        outcome = (
+            "The router is set to full depth." if counts.thresholds[1:] else "It is uncertified."
         )
+        warnings.warn(f"{refusal} {outcome}", stacklevel=4)
     threshold = (chosen or counts.thresholds[:1])[-1]
-    original = router._guarantee.original if router._guarantee else None
-    guarantee = Guarantee(tolerance, {arithmetic: counts}, {arithmetic: threshold}, original)
+    guarantee = replace(
+        held,
+        tolerance=tolerance,
+        certificates={arithmetic: counts},
+        thresholds={arithmetic: threshold},
+        other_router=is_rival(router),
+    )
     return guarantee, replace(gate, threshold=threshold)
 
 
@@ -122,16 +191,16 @@ def count(router: Router, texts: list[Text], reference: np.ndarray) -> Certifica
     Going from the loosest threshold to full depth, only the texts whose head might no longer let
     them leave are routed again. So this needs nothing but the router's answers.
     """
-    thresholds, disagreements = thresholds_of(router), []
+    gates, changed = [replace(router._gate, threshold=t) for t in thresholds_of(router)], []
     answers = Answers(np.zeros((len(texts), len(router.classes))), np.full(len(texts), -1))
-    for threshold in tqdm(thresholds[::-1], desc="certifying", delay=2, mininterval=1):
-        gate = replace(router._gate, threshold=threshold)
+    for gate in tqdm(gates[::-1], desc="certifying", delay=2, mininterval=1):
         settled = _still_leaves(answers.probabilities, gate) & (answers.layer >= 0)
         rows = np.flatnonzero(~settled & (answers.layer < router.depth))
         again = router._answers([texts[row] for row in rows], gate)
         answers.probabilities[rows], answers.layer[rows] = again
-        disagreements.append(int((answers.probabilities.argmax(1) != reference).sum()))
-    return Certificate(len(texts), thresholds, disagreements[::-1])
+        changed.append(answers.probabilities.argmax(1) != reference)
+    guard = ClassGuard(len(router.classes), router._guarantee.protect if router._guarantee else [])
+    return Certificate.of(gates, np.array(changed[::-1]), reference, guard)
 
 
 def _still_leaves(probabilities: np.ndarray, gate: Gate) -> np.ndarray:

@@ -1,12 +1,12 @@
 """What a router promises: which thresholds are certified, for which arithmetic, against what."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.gates import Gate, scale_of
-from jouleroute.exits.selection import RISK, Certificate
+from jouleroute.exits.gates import Gate
+from jouleroute.exits.selection import RISK, Certificate, looseness
 
 if TYPE_CHECKING:
     from jouleroute.backbones.loading import Model
@@ -32,31 +32,40 @@ class Original:
 class Guarantee:
     """What is certified: by arithmetic, the counts behind it and the threshold to use.
 
-    The counts are of answers that differ from `original`'s, or with none, from the router's own
-    at full depth. Either is run in float32.
+    The counts are of answers that differ from `original`'s or, with `other_router`, from those of
+    the router in the subfolder `reference` at full depth. With neither, they are against the
+    router's own full depth. Each is run in float32.
     """
 
     tolerance: float
     certificates: dict[str, Certificate] = field(default_factory=dict)
     thresholds: dict[str, float] = field(default_factory=dict)
     original: Original | None = None
+    other_router: bool = False
+    protect: list[int] = field(default_factory=list)  # classes in which the tolerance holds too
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Guarantee":
-        certificates = {name: Certificate(**c) for name, c in stored["certificates"].items()}
+        counts = {name: Certificate.from_json(c) for name, c in stored["certificates"].items()}
         if original := stored.get("original"):
             original = Original(ModelSpec(**original["spec"]), original["fingerprint"])
-        return cls(stored["tolerance"], certificates, stored["thresholds"], original)
+        return replace(cls(**stored), certificates=counts, original=original)
+
+    @property
+    def own_reference(self) -> bool:
+        return not (self.original or self.other_router)
 
     @property
     def against(self) -> str:
+        if self.other_router:
+            return "the run's model at full depth"
         return "the original model" if self.original else "full depth"
 
     def covers(self, gate: Gate, arithmetic: str, tolerance: float) -> bool:
         if (certificate := self.certificates.get(arithmetic)) is None:
             return False
         covered = certificate.passing(tolerance)
-        if arithmetic == "float32" and not self.original:  # full depth is the reference itself
+        if arithmetic == "float32" and self.own_reference:  # full depth is the reference itself
             covered = covered or certificate.thresholds[:1]
         return bool(covered) and looseness(gate.kind) * (gate.threshold - covered[-1]) <= 0
 
@@ -74,8 +83,3 @@ class Guarantee:
             "rows": counts.rows,
             "differed": counts.disagreements[step],
         }
-
-
-def looseness(kind: str) -> int:
-    """1 if a higher threshold lets more inputs leave, and -1 if a lower one does."""
-    return 1 if scale_of(kind) == "entropy" else -1

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from jouleroute.backbones.forward import Backbone, windows
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs, log_probabilities
+from jouleroute.models import logistic
 from jouleroute.models.features import Features
 from jouleroute.text import Text
 
@@ -27,7 +28,7 @@ SHIPPED = "exit_heads.safetensors"
 
 @dataclass(frozen=True)
 class Schedule:
-    """AdamW. With `batch` None, every step sees all rows and the rate stays constant."""
+    """AdamW, as the two replications fix it. With `batch` None, every step sees all rows."""
 
     learning_rate: float
     batch: int | None
@@ -102,7 +103,13 @@ class Heads:
             for layer, weight, bias in zip(self.layers, self.weight, self.bias)
         ]
         own = [features.own_logits()] if len(self.layers) > len(self.weight) else []
-        return np.stack(logits + own, axis=1)
+        return self.where_readable(np.stack(logits + own, axis=1), features.unreadable)
+
+    def where_readable(self, logits: np.ndarray, unreadable: np.ndarray) -> np.ndarray:
+        """These logits, but the classes' shares for each text that has no known token."""
+        if self.shares is not None:
+            logits[unreadable] = np.log(self.shares)
+        return logits
 
 
 def train(
@@ -131,14 +138,44 @@ def train(
     return [Heads(pooling, tuple(layers), *fitted) for fitted in zip(weight, bias, seeds)]
 
 
-def calibrate(heads: Heads, features: Features, labels: np.ndarray) -> tuple[Heads, list[float]]:
+def converge(
+    features: Mapping[str, Features],
+    labels: Mapping[str, np.ndarray],
+    classes: int,
+    pooling: str,
+    layers: Sequence[int],
+    seeds: Sequence[int],
+    own_top: bool = False,
+    balanced: bool = False,
+) -> list[Heads]:
+    """As `train`, but each head is a converged logistic regression. Both maps are by split.
+
+    A fixed number of small steps cannot move a bias far enough to learn that a class is rare.
+    """
+    trained = layers[:-1] if own_top else layers
+    width = features["tune"].layer(pooling, layers[0]).shape[1]
+    weight = np.zeros((len(seeds), len(trained), classes, width), "f4")
+    bias = np.zeros(weight.shape[:3], "f4")
+    for head, layer in enumerate(tqdm(trained, desc="heads", delay=2, mininterval=1)):
+        rows, tune = ((features[s].layer(pooling, layer), labels[s]) for s in ("train", "tune"))
+        for index, fitted in enumerate(logistic.fit(rows, tune, classes, seeds, balanced)):
+            weight[index, head], bias[index, head] = fitted
+    counts = np.bincount(labels["train"], minlength=classes).clip(1e-6)  # 0 has no logarithm
+    shares = (counts / counts.sum()).astype("f4")
+    return [Heads(pooling, tuple(layers), *one, shares) for one in zip(weight, bias, seeds)]
+
+
+def calibrate(
+    heads: Heads, features: Features, labels: np.ndarray, balanced: bool = False
+) -> tuple[Heads, list[float]]:
     """Give each trained head the temperature with the lowest NLL on these rows."""
+    weights = logistic.row_weights(labels, balanced)
     nll = np.zeros((len(TEMPERATURES), len(heads.weight)))
     for rows, shard in features.by_shard():
         logits = heads.logits(shard)[:, : len(heads.weight)]
         for index, temperature in enumerate(TEMPERATURES):
             logs = log_probabilities(logits / temperature)
-            nll[index] -= logs[np.arange(len(logs)), :, labels[rows]].sum(0)
+            nll[index] -= weights[rows] @ logs[np.arange(len(logs)), :, labels[rows]]
     chosen = np.array(TEMPERATURES, "f4")[nll.argmin(0)]
     weight, bias = heads.weight / chosen[:, None, None], heads.bias / chosen[:, None]
     return replace(heads, weight=weight, bias=bias), chosen.tolist()
@@ -164,8 +201,8 @@ def score(sets: Sequence[Heads], features: Features, rows: Rows) -> Outputs:
 @torch.inference_mode()
 def uncached_logits(backbone: Backbone, heads: Heads, texts: Sequence[Text]) -> np.ndarray:
     """(rows, heads, classes), running no layer above the last head and keeping no features."""
-    parts = []
-    for live in windows(backbone, backbone.tokenize(texts)):
+    parts, inputs = [], backbone.tokenize(texts)
+    for live in windows(backbone, inputs):
         answers = []
         for head, layer in enumerate(heads.layers):
             while live.layer < layer:
@@ -175,7 +212,7 @@ def uncached_logits(backbone: Backbone, heads: Heads, texts: Sequence[Text]) -> 
             else:
                 answers.append(live.read(backbone.summary, backbone.classify))
         parts.append(np.stack(answers, axis=1)[np.argsort(live.rows)])
-    return np.concatenate(parts)
+    return heads.where_readable(np.concatenate(parts), backbone.unreadable(inputs))
 
 
 def _fit(

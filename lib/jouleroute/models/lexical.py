@@ -1,4 +1,4 @@
-"""The cheap control: TF-IDF and logistic regression, with the guarded protocol's settings."""
+"""The cheap control: TF-IDF and logistic regression."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save
-from sklearn.feature_extraction.text import TfidfVectorizer
+from scipy.sparse import csr_array
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from threadpoolctl import threadpool_limits
@@ -17,31 +18,56 @@ from jouleroute.data.task import Rows
 from jouleroute.exits.outputs import Outputs
 from jouleroute.text import Text
 
+MOST_TERMS, FEWEST_GROUPS = 12_000, 3
 WORDS: dict[str, Any] = {"ngram_range": (1, 2)}
 # For scripts that leave no space between words, and for texts too short to share a word.
 LETTERS: dict[str, Any] = {"analyzer": "char", "ngram_range": (1, 3)}
 
 
 class Lexical:
-    """`classes` counts those that `train` lacks too. A pair is read as its two texts in a row."""
+    """`classes` counts those that `train` lacks too. A pair is read as its two texts in a row.
 
-    def __init__(self, train: Rows, classes: int | None = None, terms: dict[str, Any] = WORDS):
-        self.terms = terms
+    The defaults are the guarded protocol's. A user's data gives `groups`, a number for each row:
+    only terms that several groups share are then kept, so that a saved model names no customer.
+    """
+
+    def __init__(
+        self,
+        train: Rows,
+        classes: int | None = None,
+        terms: dict[str, Any] = WORDS,
+        groups: np.ndarray | None = None,
+        strength: float = 4,
+        balanced: bool = False,
+    ):
+        assert train.labels is not None
+        texts, self.terms = _joined(train.texts), terms
+        self.classes = classes or int(train.labels.max()) + 1
+        shared = None if groups is None else shared_terms(texts, groups, terms)
+        counts = np.bincount(train.labels, minlength=self.classes)
+        self.shares = None if groups is None else counts / counts.sum()
         self.pipeline = make_pipeline(
-            TfidfVectorizer(max_features=12_000, sublinear_tf=True, **terms),
-            LogisticRegression(C=4, max_iter=400),
+            TfidfVectorizer(max_features=MOST_TERMS, vocabulary=shared, sublinear_tf=True, **terms),
+            LogisticRegression(
+                C=strength, max_iter=400, class_weight="balanced" if balanced else None
+            ),
         )
         with threadpool_limits(1):
-            self.pipeline.fit(_joined(train.texts), train.labels)
-        self.classes = classes or int(self.pipeline.classes_.max()) + 1
+            self.pipeline.fit(texts, train.labels)
 
     def __call__(self, texts: Sequence[Text]) -> list[int]:
         return self.pipeline.predict(_joined(texts)).tolist()
 
     def probabilities(self, texts: Sequence[Text]) -> np.ndarray:
         """(rows, classes)."""
-        every_class = np.zeros((len(texts), self.classes))
-        every_class[:, self.pipeline.classes_] = self.pipeline.predict_proba(_joined(texts))
+        counter, model = self.pipeline
+        counts, every_class = (
+            counter.transform(_joined(texts)),
+            np.zeros((len(texts), self.classes)),
+        )
+        every_class[:, model.classes_] = model.predict_proba(counts)
+        if self.shares is not None:
+            every_class[counts.getnnz(axis=1) == 0] = self.shares
         return every_class
 
     def score(self, rows: Rows) -> Outputs:
@@ -55,7 +81,8 @@ class Lexical:
         vocabulary = json.dumps(counter.get_feature_names_out().tolist()).encode()
         tensors = {"vocabulary": np.frombuffer(vocabulary, np.uint8), "idf": counter.idf_}
         tensors |= {"weight": model.coef_, "bias": model.intercept_, "seen": model.classes_}
-        about = json.dumps({"classes": self.classes, "terms": self.terms})
+        shares = None if self.shares is None else self.shares.tolist()
+        about = json.dumps({"classes": self.classes, "terms": self.terms, "shares": shares})
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
         path.write_bytes(save(tensors, {"lexical": about}))
 
@@ -71,8 +98,18 @@ class Lexical:
             model.classes_ = read("seen")
         loaded = cls.__new__(cls)
         loaded.classes, loaded.terms = about["classes"], terms
+        loaded.shares = np.array(about["shares"]) if about.get("shares") else None
         loaded.pipeline = make_pipeline(counter, model)
         return loaded
+
+
+def shared_terms(texts: list[str], groups: np.ndarray, terms: dict[str, Any]) -> list[str]:
+    """The commonest terms among those that occur in at least `FEWEST_GROUPS` groups."""
+    counter, rows = CountVectorizer(**terms), np.arange(len(texts))
+    by_group = csr_array((np.ones(len(rows)), (groups, rows))) @ counter.fit_transform(texts)
+    spread = np.ravel((by_group > 0).sum(0))
+    commonest = np.argsort(-spread, kind="stable")[:MOST_TERMS]
+    return sorted(counter.get_feature_names_out()[commonest[spread[commonest] >= FEWEST_GROUPS]])
 
 
 def _joined(texts: Sequence[Text]) -> list[str]:

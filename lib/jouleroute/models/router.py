@@ -3,6 +3,7 @@
 PyTorch is imported only where it is used, since an exported router runs without it.
 """
 
+import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,6 @@ import numpy as np
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
-from jouleroute.exits.selection import rows_needed
 from jouleroute.models import saved, workers
 from jouleroute.models.engine import Answers, Engine, LexicalEngine
 from jouleroute.models.graph_engine import open_export
@@ -47,6 +47,7 @@ class Router:
     _heads: "Heads | None" = None
     _folder: Path | None = None  # where it was loaded from
     _export: saved.Export | None = None
+    _reference: "Router | None" = None  # what it was counted against, until it is saved
 
     def __init__(
         self,
@@ -180,12 +181,8 @@ class Router:
             if not (certificate := guarantee and guarantee.certificates.get(arithmetic)):
                 raise JouleRouteError(f"This router holds no certificate for {arithmetic}.")
             threshold = certificate.threshold(tolerance)
-            if certificate.rows < (needed := rows_needed(tolerance)):
-                warnings.warn(
-                    f"Running at full depth: that tolerance takes {needed} rows to certify, and "
-                    f"this router had {certificate.rows}.",
-                    stacklevel=3,
-                )
+            if shortfall := certificate.shortfall(tolerance, self.classes):
+                warnings.warn(f"Running at full depth: {shortfall}.", stacklevel=3)
         threshold = self.threshold if threshold is None else threshold
         if battery is not None:
             if self._gate.kind != "entropy":
@@ -194,6 +191,9 @@ class Router:
         gate = replace(self._gate, threshold=threshold)
         if guarantee and not guarantee.covers(gate, arithmetic, tolerance or guarantee.tolerance):
             message = f"Threshold {threshold:.4g} in {arithmetic} is not certified for a tolerance"
+            if guarantee.other_router:
+                message = f"This model's answers are not certified to match {guarantee.against}"
+                message += ", within a tolerance"
             warnings.warn(f"{message} of {tolerance or guarantee.tolerance:g}.", stacklevel=3)
         return gate
 
@@ -217,9 +217,23 @@ class Router:
                 self._heads.save(scratch / saved.HEADS)
             elif isinstance(self._engine, LexicalEngine):
                 self._engine.lexical.save(scratch / saved.LEXICAL)
+            if self._guarantee and self._guarantee.other_router:
+                self._save_reference(scratch / saved.REFERENCE, with_model)
             gate = replace(self._gate, threshold=self.threshold)
             about = (self.classes, gate, self._guarantee, self.pairs)
             saved.write(scratch, saved.Description(spec, fingerprint, *about))
+
+    def _save_reference(self, folder: Path, with_model: bool) -> None:
+        if self._reference and not self._reference._export:
+            self._reference.save(folder, with_model)
+        elif source := self._reference._folder if self._reference else self._reference_folder():
+            shutil.copytree(source, folder)
+
+    def _reference_folder(self) -> Path:
+        assert self._folder
+        if saved.read(self._folder).guarantee != self._guarantee:
+            raise JouleRouteError(f"{self._folder} has changed since this router was loaded.")
+        return self._folder / saved.REFERENCE
 
     @classmethod
     def load(
@@ -291,14 +305,16 @@ class Router:
         *,
         tolerance: float | None = None,
         reference: "Router | None" = None,
+        groups: Iterable[Any] | None = None,
     ) -> "Audit":
         """Test the certificate on unlabelled texts. `save` gets a router certified on them.
 
         `reference`, at full depth, stands in for the model that the certificate is against.
+        Related texts count once, as do those with the same value in `groups`.
         """
         from jouleroute.models.auditing import audit
 
-        return audit(self, texts, save, tolerance, reference)
+        return audit(self, texts, save, tolerance, reference, groups)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle names the weights, and whoever opens it loads them."""

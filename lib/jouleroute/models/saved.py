@@ -17,8 +17,10 @@ from jouleroute.exits.gates import Gate
 from jouleroute.files import content_hash, file_hash, read_json, require_format, write_json
 from jouleroute.models.guarantee import Guarantee
 
-FORMAT, EXPORT_FORMAT = 2, 1
+FORMAT, EXPORT_FORMAT = 3, 2
 ROUTER, HEADS, LEXICAL = "router.json", "heads.safetensors", "lexical.safetensors"
+RECOMMENDED = "router-recommended"  # where a run saves a rival that it recommends
+REFERENCE = "reference"  # the subfolder for the router that a rival is counted against
 EXPORT, GRAPH, TOKENIZER, README = "config.json", "model.onnx", "tokenizer.json", "README.md"
 _SEALED_SPEC = ("adapter", "prompt", "max_tokens")
 _FORMAT_1_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "config.json")

@@ -8,7 +8,7 @@ from jouleroute.lab import display as show
 from jouleroute.lab.views.frontier import cheaper_by
 from jouleroute.report.verdicts import Estimate, Finding, above, paired_change
 from jouleroute.study.run import Run
-from jouleroute.tables import costs, frontier, rivals, speed
+from jouleroute.tables import contenders, costs, frontier, rivals, speed
 
 
 @dataclass(frozen=True)
@@ -103,19 +103,23 @@ def benched(run: Run, against: str) -> Duel | None:
     return Duel(row.ours, row.theirs, against, accuracy.figure, throughput.figure)
 
 
-def shortlist(run: Run) -> list[dict[str, str]]:
-    """Cells for the first page of a user's report."""
-    table = run.table("rivals").query("arithmetic == 'float32'")
+def shortlist(run: Run, chosen: str | None) -> list[dict[str, str]]:
+    """Cells for the first page of a user's report, with the `chosen` contender in bold."""
+    table = run.table("rivals").query("arithmetic == 'float32'").set_index("key", drop=False)
+    figures = ["threshold", "accuracy", "layers"]
+    if table.loc["best", figures].equals(table.loc["router", figures]):
+        table = table.drop("best")  # the best gate is the router's own
+    recall = contenders.per_class(run).groupby("key").recall.mean()
     gain = "Speed" if rivals.cost_unit(run, "router") == "seconds" else "Texts per joule"
     return [
         show.bold(
             {
-                "Contender": show.text(row.name),
+                "Contender": show.text(row.name.removeprefix(f"{table.model['router']}, ")),
                 show.metric(run).capitalize(): show.percent(row.accuracy),
-                "Change, points": show.ABSENT if row.key == "router" else str(_estimates(row)[0]),
+                "Mean recall": show.percent(recall[row.key]),
                 gain: show.times(1) if row.key == "router" else cheaper_by(run, row, row.key),
             },
-            row.recommended,
+            row.key == chosen,
         )
         for row in table.sort_values("speed", ascending=False).itertuples()
     ]

@@ -18,7 +18,7 @@ from jouleroute.report.claims import SAVING_MARGIN
 from jouleroute.report.verdicts import Estimate, Finding, above, below, paired_change
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, speed, uncertainty
-from jouleroute.tables.exits import CERTIFIED
+from jouleroute.tables.exits import CERTIFIED, majority
 
 WORTHWHILE_SAVING = 0.15  # less does not repay the extra moving parts
 WORTHWHILE_GAIN = 0.01  # in right answers for a battery's charge
@@ -57,6 +57,7 @@ def headline(run: Run) -> dict[str, str]:
         means = run.table("certified").mean()
         figures["Certified τ, mean over seeds"] = f"{means.threshold:.3g}"
         figures[f"Routed {show.metric(run)}"] = show.percent(means.accuracy)
+        figures["Always the commonest class"] = show.percent(majority(run))
         figures["Mean layers"] = show.number(means.layers)
     verdicts = listed(of(run))
     return figures | {row["Question"]: f"{row['Verdict']}: {row['Figure']}" for row in verdicts}

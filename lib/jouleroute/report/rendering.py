@@ -22,12 +22,14 @@ from jouleroute.files import BUNDLED
 from jouleroute.lab import display
 from jouleroute.lab.views import speed
 from jouleroute.report import claims, duels, findings, quarto
+from jouleroute.report.advice import Advice
 from jouleroute.report.exhibits import PAGE, exhibits, notebooks_page
 from jouleroute.report.slider import slider_data
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS
 from jouleroute.tables import costs, discharge, frontier
+from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 
 SOURCE = BUNDLED / "report"
@@ -115,6 +117,8 @@ def compose(run: Run) -> str:
         "source": source,
         "studies": STUDIES,
         "duels": duels,
+        "advise": lambda: Advice(run, display.text),
+        "majority": majority(run),
         "unplaced": unplaced,
         "slider": lambda: slider_data(run),
         "show": display,

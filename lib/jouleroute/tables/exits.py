@@ -7,7 +7,7 @@ import pandas as pd
 
 from jouleroute.exits import selection
 from jouleroute.exits.gates import Exits, Gate, replay
-from jouleroute.exits.selection import Certificate
+from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.exits.stats import wilson
 from jouleroute.study.run import Run
 
@@ -18,9 +18,28 @@ def class_count(run: Run) -> int:
     return len(run.facts("task")["classes"])
 
 
+def trained(run: Run) -> bool:
+    """Whether the router is on the model that notebook 01b trained. Notebook 02 may decline it."""
+    return run.settings.train and run.facts("heads").get("trained", True)
+
+
 def taught(run: Run) -> bool:
     """Whether the model learnt from a teacher, whose answers then stand as every row's label."""
-    return run.settings.train and not run.facts("task")["labelled"]
+    return trained(run) and not run.facts("task")["labelled"]
+
+
+def class_guard(run: Run) -> ClassGuard | None:
+    """None for the two replications, and for runs whose release looked at no class."""
+    if not (run.settings.protect or run.facts("heads").get("converged")):
+        return None
+    classes = run.facts("task")["classes"]
+    return ClassGuard(len(classes), selection.positions(run.settings.protect, classes))
+
+
+def majority(run: Run) -> float:
+    """The score of always giving the commonest class of the reported rows."""
+    labels = run.outputs("report").labels
+    return np.bincount(labels).max() / len(labels)
 
 
 def reported_thresholds(run: Run) -> list[float]:
@@ -60,9 +79,8 @@ def scored(correct: np.ndarray) -> dict[str, Any]:
 def certificate(run: Run, seed: int = 0) -> Certificate:
     outputs = run.outputs("certify").seed(seed)
     thresholds = selection.grid("entropy", class_count(run), len(outputs.layers))
-    return Certificate.count(
-        outputs, "entropy", thresholds, outputs.labels if taught(run) else None
-    )
+    reference = outputs.labels if taught(run) else None
+    return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run))
 
 
 def baseline(run: Run) -> pd.DataFrame:

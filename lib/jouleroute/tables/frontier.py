@@ -9,10 +9,10 @@ import pandas as pd
 from jouleroute.exits import selection, stats
 from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.outputs import Outputs
-from jouleroute.exits.selection import Certificate
+from jouleroute.exits.selection import Certificate, no_looser
 from jouleroute.study.run import Run
 from jouleroute.tables import costs
-from jouleroute.tables.exits import class_count, scored, summary, taught
+from jouleroute.tables.exits import class_count, class_guard, scored, summary, taught
 
 FIRST_GATES = ("entropy", "agreement", "patience")  # of runs that did not record theirs
 GATES = FIRST_GATES
@@ -38,9 +38,17 @@ def within_budget(run: Run, outputs: Outputs, kind: str, thresholds: Sequence[fl
 def counted(run: Run, outputs: Outputs, kind: str, reference: Outputs | None = None) -> Certificate:
     thresholds = selection.grid(kind, class_count(run), len(outputs.layers))
     full_depth = reference.prediction[0, :, -1] if reference else None
-    return Certificate.count(
-        outputs, kind, thresholds, outputs.labels if taught(run) else full_depth
-    )
+    expected = outputs.labels if taught(run) else full_depth
+    return Certificate.count(outputs, kind, thresholds, expected, class_guard(run))
+
+
+def usable(
+    run: Run, kind: str, counts: dict[str, Certificate], name: str, share: float
+) -> list[float]:
+    """One arithmetic's certified thresholds. As in an export, none is looser than float32's."""
+    passing, limit = counts[name].passing(share), counts["float32"].threshold(share)
+    exits_early = limit != counts["float32"].thresholds[0]
+    return no_looser(kind, passing, limit) if class_guard(run) and exits_early else passing
 
 
 def frontier_candidates(run: Run) -> pd.DataFrame:
@@ -88,8 +96,8 @@ def certificates(run: Run, router: str) -> dict[str, Certificate]:
 def frontier_winner(run: Run) -> pd.DataFrame:
     chosen, rows = run.table("frontier_candidates").query("chosen").iloc[0], []
     full = run.outputs("best.float32.report")
-    for name, counts in winner_certificates(run).items():
-        passing = counts.passing(tolerance(run))
+    for name, counts in (held := winner_certificates(run)).items():
+        passing = usable(run, chosen.kind, held, name, tolerance(run))
         certify, report = (run.outputs(f"best.{name}.{split}") for split in ("certify", "report"))
         threshold = within_budget(run, certify, chosen.kind, passing or counts.thresholds[:1])
         exits = replay(report, Gate(chosen.kind, threshold))
@@ -110,18 +118,21 @@ def frontier_winner(run: Run) -> pd.DataFrame:
 
 
 def frontier_tolerances(run: Run) -> pd.DataFrame:
-    """The winner and the narrow router at the study's tolerance and at the winner's own."""
-    saved_at, rows = {"best": tolerance(run), "narrow": run.measured_with.tolerance}, []
+    """Each router in each arithmetic, at the study's tolerance and at the winner's own."""
+    others = dict.fromkeys(["narrow", "router", "untrained"], run.measured_with.tolerance)
+    saved_at, rows = {"best": tolerance(run)} | others, []
     for router in (name for name in saved_at if run.holds(f"outputs/{name}.float32.report.npz")):
         kind, full = (
             gate_kind(run, router),
             run.outputs(f"{router}.float32.report").correct[..., -1],
         )
-        for name, counts in certificates(run, router).items():
+        for name, counts in (held := certificates(run, router)).items():
             certify, report = (run.outputs(f"{router}.{name}.{s}") for s in ("certify", "report"))
             for share in sorted({run.settings.tolerance, *saved_at.values()}):
-                passing = counts.passing(share)
-                threshold = within_budget(run, certify, kind, passing or counts.thresholds[:1])
+                passing = usable(run, kind, held, name, share)
+                options = passing or counts.thresholds[:1]
+                budgeted = router in ("best", "narrow")
+                threshold = within_budget(run, certify, kind, options) if budgeted else options[-1]
                 exits = replay(report, Gate(kind, threshold))
                 rows.append(
                     {"router": router, "arithmetic": name, "tolerance": share, "kind": kind}

@@ -5,26 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.exits.gates import Exits, Gate, replay
+from jouleroute.models.saved import RECOMMENDED
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, timings
+from jouleroute.tables.contenders import answered, gflop
 from jouleroute.tables.exits import scored
 from jouleroute.tables.frontier import paired_change
-
-RECOMMENDED = "router-recommended"
-WORTH_CHANGING = 1.05  # a smaller gain in speed is no reason to give up the router
-
-
-def answered(run: Run, key: str, split: str = "report") -> Exits:
-    """Where a contender's rows left, and what it said."""
-    entry = run.facts("rivals")[key]
-    return replay(run.outputs(f"{entry['outputs']}.{split}"), Gate(**entry["gate"]))
-
-
-def gflop(run: Run, key: str) -> float:
-    """Billions of multiplications and additions for a text, in the blocks' linear layers."""
-    exits, operations = answered(run, key), run.facts("rivals")[key]["operations"]
-    return (exits.layer * exits.outputs.tokens).mean() * operations / 1e9 if operations else np.nan
 
 
 def speed(run: Run, reference: str) -> pd.DataFrame:
@@ -77,27 +63,26 @@ def rivals(run: Run) -> pd.DataFrame:
             row |= costs.mean_and_std(quantity, windows[windows.workload == key][quantity])
         rows.append(row | speeds.loc[key].to_dict())
     table = pd.DataFrame(rows).set_index("key", drop=False)
-    table["as_good"] = as_good(run, table)
-    eligible = table.speed[table.as_good]
-    stays = table.as_good["router"] and eligible.max() < WORTH_CHANGING
-    table["recommended"] = table.key == ("router" if stays else eligible.idxmax())
+    held = run.holds("results/recommendation.csv")
+    choice = run.table("recommendation").set_index("key") if held else _released_choice(run, table)
+    for column in ("as_good", "recommended"):
+        table[column] = choice[column].reindex(table.index, fill_value=False)
     table.loc[table.recommended & table.folder.isna(), "folder"] = RECOMMENDED
     return table.reset_index(drop=True)
 
 
-def as_good(run: Run, table: pd.DataFrame) -> pd.Series:
-    """Within half the tolerance on the tuning rows: of the router, or of the model that labels.
+def _released_choice(run: Run, table: pd.DataFrame) -> pd.DataFrame:
+    """The rule behind the stored tables of runs with no `recommendation`, so that they verify.
 
-    The other half is room for the error of a score that, unlike a certificate, has no margin.
+    It asked only for a tuning score within half the tolerance. No verdict rests on it.
     """
     labelled, margin = run.facts("task")["labelled"], run.measured_with.tolerance / 2
-    close = (
-        table.tune_accuracy >= (table.tune_accuracy["router"] if labelled else 1) - margin - 1e-9
-    )
-    if labelled:
-        return close
-    # These two are certified against the very model whose answers are the labels.
-    return close | (table.key.isin(["router", "untrained"]) & table.certified)
+    bar = (table.tune_accuracy["router"] if labelled else 1) - margin - 1e-9
+    vouched = table.key.isin(["router", "untrained"]) & table.certified & (not labelled)
+    as_good = (table.tune_accuracy >= bar) | vouched
+    speeds = table.speed[as_good]
+    chosen = "router" if as_good["router"] and speeds.max() < 1.05 else speeds.idxmax()
+    return pd.DataFrame({"as_good": as_good, "recommended": table.key == chosen})
 
 
 def duels(run: Run) -> pd.DataFrame:

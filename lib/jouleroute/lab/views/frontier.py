@@ -10,9 +10,14 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from jouleroute.lab import display as show
 from jouleroute.lab import plots
 from jouleroute.study.run import Run
-from jouleroute.tables import costs, rivals
+from jouleroute.tables import costs, recommending, rivals
 
-ROUTERS = {"best": "Winner", "narrow": "Narrow"}
+ROUTERS = {
+    "best": "Winner",
+    "narrow": "Narrow",
+    "router": "Notebook 02's",
+    "untrained": "Untrained",
+}
 QUESTIONS = {
     "recommended": "What to use",
     "training": "Training",
@@ -196,14 +201,33 @@ def duels(run: Run) -> Markdown:
 def recommendation(run: Run) -> Markdown:
     if not run.holds("results/rivals.csv"):
         return Markdown(UNMEASURED)
-    row = next(run.table("rivals").query("recommended").itertuples())
-    words = f"Use **{show.text(row.name)}**, which is saved in `{row.folder}/`."
-    if row.key != "router":
-        words += (
-            f" Against the router on the reported rows, it changes {metric(run).lower()} by "
-            f"{show.with_interval(row, 'change', show.points)} points, and is "
-            f"{show.with_interval(row, 'speed', show.times)} as cheap to run."
+    names = run.table("rivals").set_index("key")["name"]
+
+    def outcome(row: Any) -> str:
+        reasons = {
+            "Recommended": row.recommended,
+            "Not certified": not row.allowed,
+            "No better than the commonest class": not row.beats_majority,
+            f"Worse than {show.text(names.get(row.worse_than))}": row.worse_than,
+            "The default": row.default,
+            "Not shown to be as good": not row.as_good,
+        }
+        return next(
+            (words for words, holds in reasons.items() if holds),
+            "As good, but not the cheapest" if row.cheaper else "Not clearly cheaper",
         )
-    if row.key in rivals.unmetered(run):
-        words += " That is in time, since it runs on the CPU and the meter covers only the GPU."
-    return Markdown(words)
+
+    rows = (
+        show.bold(
+            {
+                "Contender": show.text(names[row.key]),
+                "Outcome": outcome(row),
+                metric(run): show.with_interval(row, "change", show.points),
+                "Mean recall": show.with_interval(row, "recall_change", show.points),
+                "GFLOP": show.figures(row.gflop),
+            },
+            row.recommended,
+        )
+        for row in recommending.recommendation(run).itertuples()
+    )
+    return show.table(rows, left=2)

@@ -90,7 +90,7 @@ def classes(run: Run) -> Markdown:
             "Routed": show.percent(row.accuracy),
             "Mean layers": show.number(row.layers),
         }
-        for row in table.nsmallest(12, "change").itertuples()
+        for row in table.nsmallest(12, ["accuracy", "change"]).itertuples()
     )
 
 

@@ -1,0 +1,54 @@
+"""Logistic regression, run to convergence: the heads for a user's own data."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import softmax
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+STRENGTHS = np.logspace(-3, 1, 9)  # scikit-learn's C, from the strongest penalty to the weakest
+UNSEEN_BIAS = -30.0  # so that a class with no training row is never the answer
+Labelled = tuple[np.ndarray, np.ndarray]  # features as (rows, width), and their classes
+
+
+def row_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
+    """Weights with a mean of 1. If `balanced`, every class present has the same total."""
+    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
+    return weights / weights.mean()
+
+
+def fit(
+    train: Labelled, tune: Labelled, classes: int, seeds: Sequence[int], balanced: bool = False
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each seed, a weight (classes, width) and a bias, on the features as they are given.
+
+    The penalty is the one with the least squared error in its probabilities on `tune`. Log loss
+    would let one confident mistake choose. A converged fit is the same from any start, so a seed
+    draws what is left to chance: how much each tuning row counts in that choice.
+    """
+    (x, labels), (tune_x, tune_labels) = train, tune
+    mean, spread = x.mean(0), x.std(0)
+    # Scaling up a feature that barely moves would only scale up its rounding noise.
+    spread = spread.clip(max(spread.mean() / 4, 0.002))
+    x, seen, weights = (x - mean) / spread, np.unique(labels), row_weights(labels, balanced)
+    draws = np.array([np.random.default_rng(seed).exponential(size=len(tune_x)) for seed in seeds])
+    tune_weights = row_weights(tune_labels, balanced)
+    model = LogisticRegression(warm_start=True, tol=3e-5, max_iter=500)
+    fits, errors = [], []
+    for strength in STRENGTHS:
+        weight, bias = np.zeros((classes, len(mean)), "f4"), np.full(classes, UNSEEN_BIAS, "f4")
+        bias[seen] = 0
+        if len(seen) > 1:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                model.set_params(C=strength).fit(x, labels, weights)  # the next fit goes on from it
+            # With two classes, scikit-learn keeps only the difference of their logits.
+            sides = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
+            weight[seen] = sides[:, None] * model.coef_ / spread
+            bias[seen] = sides * model.intercept_ - weight[seen] @ mean
+        gaps = softmax(tune_x @ weight.T + bias, axis=1)
+        gaps[np.arange(len(gaps)), tune_labels] -= 1
+        fits.append((weight, bias))
+        errors.append(np.square(gaps).sum(1) * tune_weights)
+    return [fits[best] for best in (draws @ np.array(errors).T).argmin(1)]

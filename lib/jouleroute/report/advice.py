@@ -1,0 +1,266 @@
+"""What to ship, in words: for the first page of a user's report, and for the end of every run."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jouleroute.exits import stats
+from jouleroute.exits.gates import Gate, replay
+from jouleroute.exits.selection import Certificate
+from jouleroute.lab import display as show
+from jouleroute.report import findings
+from jouleroute.report.verdicts import Estimate
+from jouleroute.study.run import Run
+from jouleroute.tables import contenders, exits, frontier, recommending, rivals
+
+NAMED_CLASSES = 4  # in one sentence
+NOTABLE_SHARE = 0.01  # of texts that are cut short, or of tokens that are unknown
+
+
+class Advice:
+    """Everything here is about one model, `key`: the recommended one or, failing that, the router.
+
+    `quote` makes a user's words safe for where the sentences go.
+    """
+
+    def __init__(self, run: Run, quote: Callable[[Any], str] = str):
+        self.run, self.quote, self.task = run, quote, run.facts("task")
+        self.compared = run.done("06") and run.holds("results/rivals.csv")
+        if self.compared:
+            self.choices = recommending.recommendation(run).set_index("key")
+            self.rivals = run.table("rivals").set_index("key")
+            self.recommends = self.choices.recommended.any()
+            self.key = str(self.choices.recommended.idxmax()) if self.recommends else "router"
+            self.exits = contenders.answered(run, self.key)
+            self.kind = self.rivals.kind[self.key]
+            self.folder = self.rivals.folder.fillna("")[self.key]
+        else:
+            self.key, self.kind, self.folder = "router", "exit", "router"
+            gate = Gate("entropy", run.table("certified").threshold[0])
+            self.exits = replay(run.outputs("report").seed(0), gate)
+            held = replay(run.outputs("certify").seed(0), gate)
+            answers, balanced = held.prediction[0], bool(run.settings.class_weight)
+            self.recommends = held.outputs.labels.min() < 0 or recommending.beats_majority(
+                answers, held.outputs.labels, balanced
+            )
+        correct, labels = self.exits.correct[0], self.exits.outputs.labels
+        self.accuracy = Estimate(correct.mean(), *stats.wilson(correct.sum(), len(correct)))
+        self.layers, self.majority = self.exits.layer.mean(), exits.majority(run)
+        self.commonest = quote(self.task["classes"][np.bincount(labels).argmax()])
+        self.recall = {int(one): correct[labels == one].mean() for one in np.unique(labels)}
+        self.better = next(self._better_on_reported_rows(), None)
+
+    def name(self, key: str) -> str:
+        plain = {"router": "the trained router" if exits.trained(self.run) else "the router"}
+        plain["untrained"] = "the untrained router"
+        return plain.get(key) or self.quote(self.rivals["name"][key])
+
+    def verdict(self) -> tuple[str, str]:
+        """A few words, and the reason for them."""
+        name, counts = self.name(self.key), self._counts()
+        if not self.recommends:
+            return "ship nothing yet", (
+                f'No model is shown to do better than always answering "{self.commonest}". Check '
+                "the columns and the labels, or add rows."
+            )
+        if self.better:
+            return "not settled", (
+                f"We chose {name}, but the reported texts show it to be worse than "
+                f"{self.name(self.better)}. Add rows before you ship either."
+            )
+        if self.kind != "exit" or self.layers < self.task["depth"]:
+            return f"use {name}", self._reason()
+        short = counts.shortfall(self.run.settings.tolerance, self.task["classes"])
+        cause = (
+            "There are too few rows to certify an early exit."
+            if short
+            else "No early exit was safe."
+        )
+        return f"use {name}, which runs at full depth", f"{cause} {self._reason()}"
+
+    def _reason(self) -> str:
+        if not self.compared:
+            return "It has not been set against simpler rivals."
+        row, choices = self.choices.loc[self.key], self.choices
+        if not row.default:
+            default = self.name(str(choices.default.idxmax()))
+            grounds = (
+                "is certified against your model"
+                if not self.task["labelled"]
+                else "is shown to be as good, in accuracy and in mean recall over the classes"
+            )
+            return f"It does less work than {default}, and {grounds}."
+        passed = [key for key in recommending.ROUTERS if key in choices.index]
+        passed = passed[: passed.index(self.key)] if self.key in passed else passed
+        reasons = [
+            f"{self.name(key).capitalize()} is shown to be worse than {self.name(better)}."
+            if (better := choices.worse_than[key])
+            else f"{self.name(key).capitalize()} is no better than the commonest class."
+            for key in passed
+        ]
+        if self.key == "untrained":
+            reasons.append("Training is not shown to pay, so we keep the safer model.")
+        return " ".join([*reasons, "No cheaper model is shown to be as good."])
+
+    def _better_on_reported_rows(self) -> Iterator[str]:
+        if not (self.compared and self.task["labelled"]):
+            return
+        ours, labels = self.exits.prediction[0], self.exits.outputs.labels
+        for key in self.choices.query("allowed").sort_values("accuracy", ascending=False).index:
+            theirs = contenders.answered(self.run, key).prediction[0]
+            if recommending.Comparison.of(ours, theirs, labels).worse(
+                self.run.measured_with.tolerance
+            ):
+                yield key
+
+    def _counts(self) -> Certificate:
+        if self.key == "router":
+            return exits.certificate(self.run)
+        if self.kind == "exit":
+            return frontier.certificates(self.run, self.key)["float32"]
+        return contenders.counted_against_run(
+            self.run, self.run.facts("rivals")[self.key]["outputs"]
+        )
+
+    def certificate(self) -> str:
+        run, counts = self.run, self._counts()
+        tolerance = self._tolerance()
+        if exits.taught(run) or (self.task["own_classifier"] and not self._on_trained()):
+            against = "your original model's"
+        elif self._on_trained():
+            against = "the trained model's at full depth"
+        else:
+            against = (
+                "those of its own full depth"
+                if self.kind == "exit"
+                else "the router's at full depth"
+            )
+        if counts.passing(tolerance):
+            protected = ", ".join(
+                f'"{self.quote(self.task["classes"][int(i)])}"' for i in counts.protected
+            )
+            within = f" That holds within {protected} too." if protected else ""
+            return (
+                f"With 95% confidence, at most {show.share(tolerance)} of its answers on texts "
+                f"like these differ from {against}.{within}"
+            )
+        if self.kind == "exit" and (short := counts.shortfall(tolerance, self.task["classes"])):
+            return f"None is needed at full depth. To exit early, {self.quote(short)}."
+        return (
+            f"It has none. Of {counts.rows:,} certifying texts, {counts.disagreements[0]:,} got "
+            f"answers that differ from {against}, which does not certify {show.share(tolerance)}."
+        )
+
+    def _tolerance(self) -> float:
+        if self.key == "best":
+            return frontier.tolerance(self.run)
+        return (self.run.measured_with if self.compared else self.run.settings).tolerance
+
+    def _on_trained(self) -> bool:
+        return exits.trained(self.run) and self.key != "untrained"
+
+    def saving(self) -> tuple[Estimate, str] | None:
+        """What it saves of the cost of the run's model at full depth, and in which unit."""
+        if self.key == "router":
+            found = findings.saves_time(self.run)
+            return (found.figure, "seconds") if found else None
+        speed = Estimate.of(rivals.speed(self.run, "full").loc[self.key], "speed")
+        unit = rivals.cost_unit(self.run, self.key, "full")
+        return speed.through(lambda times: 1 - 1 / times, show.percent), unit
+
+    def worst_class(self) -> str:
+        worst = min(self.recall, key=self.recall.__getitem__)
+        rows = (self.exits.outputs.labels == worst).sum()
+        name = self.quote(self.task["classes"][worst])
+        return f'{round(self.recall[worst] * rows):,} of {rows:,} texts of "{name}"'
+
+    def int8(self) -> Any:
+        """Its row in int8, if that was measured as an export runs."""
+        measured = self.compared and self.run.holds("results/recommendation.csv")
+        return (
+            self.rivals.loc[key]
+            if measured and (key := f"{self.key} int8") in self.rivals.index
+            else None
+        )
+
+    def warnings(self) -> list[str]:
+        run, task = self.run, self.task
+        found = [self.quote(message) for message in task.get("warnings", [])]
+        scarce, needed = recommending.scarce_classes(run) if self.compared else ({}, 0)
+        if scarce:
+            named = [f'"{self.quote(name)}" has {rows}' for name, rows in scarce.items()]
+            more = len(named) - NAMED_CLASSES
+            found.append(
+                f"Too few rows to tell on {len(named)} of the {len(task['classes'])} classes: it "
+                f"takes {needed} tuning and certifying rows of a class to show that two models are "
+                f"as good on it, and {', '.join(named[:NAMED_CLASSES])}"
+                f"{f', and {more} more have too few' * (more > 0)}. Do not choose on accuracy, "
+                "which can hide the loss of a whole rare class."
+            )
+        if run.settings.train and not exits.trained(run):
+            found.append(
+                "The trained model could not be certified against yours, so the router is on your "
+                "model as it came."
+            )
+        cut = sum(task["truncated"].values()) / sum(task["rows"].values())
+        if cut >= NOTABLE_SHARE:
+            found.append(
+                f"{show.percent(cut)} of the texts are cut short. Raise max_tokens to read more."
+            )
+        if (unknown := task.get("unknown_share") or 0) >= NOTABLE_SHARE:
+            found.append(f"The model does not know {show.percent(unknown)} of the tokens.")
+        return found + measurement_flags(run)
+
+    def commands(self, place: Path = Path()) -> list[str]:
+        """What to type next, where `place` is the way to the run's folder."""
+        if not (self.recommends and self.folder and (self.run.folder / self.folder).is_dir()):
+            return []
+        folder, int8 = shlex.quote(str(place / self.folder)), self.int8()
+        precision = " --precision int8" * bool(int8 is not None and int8.certified)
+        exportable = self.kind != "lexical" and not self.better
+        return [f"jouleroute route {folder} NEW.csv"] + [
+            f"jouleroute export {folder} served{precision}"
+        ] * exportable
+
+
+def measurement_flags(run: Run) -> list[str]:
+    raised = run.table("flags").query("raised == True").check if run.done("03") else []
+    return [f"The measurement raised a flag: {check.lower()}." for check in raised]
+
+
+def closing_words(run: Run) -> str:
+    """The verdict, the warnings and the next command, as plain text."""
+    if not run.done("02"):
+        return "No verdict yet: it takes notebook 02."
+    advice, depth = Advice(run), run.facts("task")["depth"]
+    if run.settings.task == "own":
+        lines = ["Verdict: {}. {}".format(*advice.verdict())]
+        warned, commands = advice.warnings(), advice.commands(run.folder)
+        subject = advice.name(advice.key)
+        figures = advice.accuracy, advice.layers
+    else:  # a replication is about its own router, whatever notebook 06 would ship
+        saved, subject = run.table("certified").iloc[0], "the router"
+        lines = [
+            f"Verdict: early exit skips {show.percent(1 - saved.layers / depth)} of the layers."
+        ]
+        warned, folder = measurement_flags(run), run.folder / "router"
+        commands = [f"jouleroute route {shlex.quote(str(folder))} NEW.csv"] * folder.is_dir()
+        figures = Estimate(saved.accuracy), saved.layers
+    lines.append(
+        f"On {len(advice.exits.outputs.ids):,} reported texts, {subject} scores {figures[0]} at "
+        f"{figures[1]:.1f} of {depth} layers. Always giving the commonest class scores "
+        f"{show.percent(advice.majority)}."
+    )
+    if run.settings.task == "own" and advice.recommends:
+        lines.append(f"Its worst class: it finds {advice.worst_class()}.")
+        lines.append(f"Certificate: {advice.certificate()}")
+    lines += [f"Warning: {warning}" for warning in warned]
+    if not commands:
+        data = None if advice.recommends else run.settings.data
+        commands = [
+            f"jouleroute {'preview' if data else 'verify'} {shlex.quote(str(data or run.folder))}"
+        ]
+    return "\n".join([*lines, "Next:", *(f"  {command}" for command in commands)])
