@@ -139,6 +139,20 @@ assert not {{"torch", "transformers", "datasets", "pandas", "sklearn"}} & set(sy
     assert load(file).notes.items() <= shown.items()
 
 
+def test_preview_takes_the_flags_of_a_run_and_names_each_encoding(tmp_path, capsys):
+    frame = pd.DataFrame({"who": range(40), "ask": ASKS, "team": TEAMS})
+    frame[:30].to_csv(data := tmp_path / "a.csv", index=False, encoding="utf-16")
+    frame[30:].to_csv(test := tmp_path / "b.csv", index=False)
+    flags = f"--data {data} --test-data {test} --text-column ask --label-column team "
+    flags += "--pair-column none --group-column who --label-map sales=x --encoding latin-1"
+    warnings.simplefilter("default")
+    assert main(["preview", *flags.split()]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["encoding"], shown["test_encoding"]) == ("utf-16", "iso8859-1")
+    assert (shown["group_column"], shown["classes"]) == ("who", {"returns": 20, "x": 20})
+    assert main(["preview"]) == main(["preview", str(data), "--data", str(test)]) == 1
+
+
 def test_preview_reads_a_file_that_is_too_small_to_run(tmp_path, capsys):
     (tmp_path / "few.txt").write_text("one\ntwo\n")
     warnings.simplefilter("default")

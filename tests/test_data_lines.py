@@ -20,7 +20,7 @@ def read(data, **options):
 
 @pytest.mark.parametrize("chunk", [1, 7, 1 << 16])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_encodings_and_line_ends_give_the_same_texts(monkeypatch, encoding, end, chunk):
     monkeypatch.setattr(lines, "CHUNK_BYTES", chunk)
     assert read(end.join(TEXTS).encode(encoding)) == TEXTS
@@ -42,14 +42,16 @@ def test_one_text_for_each_line(text, expected):
     assert read(text.encode()) == expected
 
 
-def test_another_encoding_needs_its_name():
-    data = "привет\n".encode("cp1251")
-    assert read(data, encoding="cp1251") == ["привет"]
-    for wrong in (None, "utf-8", "klingon", "hex"):
+def test_a_code_page_is_guessed_or_named():
+    data = "привет, где мой заказ\n".encode("cp1251")
+    with pytest.warns(UserWarning, match="read as cp1251: 'привет,'"):
+        assert read(data) == read(data, encoding="cp1251") == ["привет, где мой заказ"]
+    for wrong in ("utf-8", "klingon", "hex"):
         with pytest.raises(JouleRouteError, match="--encoding"):
             read(data, encoding=wrong)
 
 
+@pytest.mark.filterwarnings("ignore:The text is not UTF-8")
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_encoding_may_show_only_after_the_first_read(encoding):
     texts = ["plain words"] * 8000 + ["the café was closed"]
@@ -61,9 +63,9 @@ def test_short_utf8_is_never_read_as_cp1252(text):
     assert read(f"{text}\n".encode()) == [text]
 
 
-def test_utf8_with_bytes_of_another_encoding_is_refused():
+def test_utf8_with_bytes_of_another_encoding_is_shown_as_read():
     line = "the café is closed\n"
-    with pytest.raises(JouleRouteError, match="encoding is mixed"):
+    with pytest.warns(UserWarning, match="not UTF-8.*cafÃ©"):
         read((line * 5).encode() + line.encode("cp1252"))
 
 

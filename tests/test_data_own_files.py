@@ -75,7 +75,7 @@ SAVES = {
     "excel-unicode.txt": written(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16-unmarked.csv": written().encode("utf-16-le"),
     "bom.csv": written().encode("utf-8-sig"),
-    "windows.csv": written().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": written().replace("\n", "\r\n"),
     "old-mac.csv": written().replace("\n", "\r"),
     "look-alikes.csv": written().replace("é ", "e\u0301\xa0"),
     "title.csv": "Tickets, March, all teams\nDescription,Export\n\n" + written(),
@@ -211,13 +211,76 @@ def test_a_sheet_by_name(read, tmp_path):
 
 @pytest.mark.parametrize(
     "text, encoding",
-    [("где мой заказ", "cp1251"), ("un café très bon", "mac-roman"), ("注文はどこ", "shift_jis")],
+    [
+        ("Le café était fermé, et ma commande a coûté 5 € de plus", "cp1252"),
+        ("Proszę o zwrot pieniędzy, bo płatność została pobrana", "cp1250"),
+        ("Где мой заказ, и когда вернут деньги", "cp1251"),
+        ("注文した商品がまだ届いていません", "cp932"),
+    ],
 )
-def test_other_encodings_need_their_name(read, text, encoding):
-    content = written([(text, "a"), *PLAIN]).encode(encoding)
-    with pytest.raises(JouleRouteError, match="--encoding"):
-        read(content)
-    assert parsed(read(content, encoding=encoding))[0] == (text, "a")
+def test_a_code_page_is_recognised_and_named(read, text, encoding):
+    rows = [(f"{text} {i}", "ab"[i % 2]) for i in range(24)]
+    with pytest.warns(UserWarning, match=f"read as {encoding}"):
+        assert parsed(read(written(rows).encode(encoding))) == rows
+
+
+def test_a_named_encoding_is_taken_without_a_doubt(read):
+    rows = [("un café très bon", "a"), *PLAIN]
+    assert parsed(read(written(rows).encode("mac-roman"), encoding="mac-roman")) == rows
+
+
+@pytest.mark.parametrize("text", ["late; again", "it's late", "two\nlines"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_single_quotes_that_only_one_late_row_needs(read, text, order):
+    rows = [*((f"ticket {i}", "ab"[i % 2]) for i in range(300)), (text, "a")]
+    header = ("text", "label")[::order]
+    content = written([row[::order] for row in rows], header, delimiter=";", quotechar="'")
+    assert parsed(read(content)) == rows
+
+
+def test_apostrophes_are_not_taken_for_quotes(read):
+    rows = [("'tis late", "a"), *PLAIN, ("the twins'", "b"), ("'Fine'", "a"), ("one, two", "b")]
+    assert parsed(read(written(rows))) == rows
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("between", [0, 20])
+def test_rows_between_a_stray_quote_and_an_inch_mark_stay_rows(read, order, between):
+    rows = [PLAIN[0], ('"Great screen', "a"), *PLAIN[1 : between + 1], ('it is 24"', "b")]
+    rows += PLAIN[between + 1 :]
+    content = "".join(",".join(row[::order]) + "\n" for row in [("text", "label"), *rows])
+    with pytest.warns(UserWarning, match=f"Line 3 .* line {between + 4} .* read as rows"):
+        assert parsed(read(content)) == rows
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_text_whose_lines_have_as_many_commas_as_a_row_is_one_text(read, order):
+    texts = ["Hi, you\nhelp", "Help\nthanks, Bo", "Hi,\nlate,\nagain,\nBo", "x,a\ny,b\nz, z, z"]
+    rows = [*((text, "a") for text in texts), *PLAIN]
+    assert parsed(read(written([row[::order] for row in rows], ("text", "label")[::order]))) == rows
+
+
+def test_lines_that_could_be_rows_or_one_text_are_named(read):
+    rows = [("Order:\nnails,5\nscrews,6\nbolts,7", "a"), *PLAIN]
+    with pytest.warns(UserWarning, match="Line 2 .* line 5 .* one row"):
+        assert parsed(read(written([row[::-1] for row in rows], ("label", "text")))) == rows
+
+
+SPILLED = [("a", "late", " again", " and torn"), ("b", "wet", " too"), *(r[::-1] for r in PLAIN)]
+PADDED = written([(*row, "", "")[:4] for row in SPILLED], ("team", "text", "", ""))
+SPILLS = {
+    "padded.csv": PADDED,
+    "ragged.csv": written(SPILLED, ("team", "text")),
+    "book.xlsx": workbook(Data=[["team", "text"], *SPILLED]),
+    "from-pandas.parquet": pd.read_csv(io.StringIO(PADDED)).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SPILLS)
+def test_cells_that_spilled_are_joined_to_their_text(read, name):
+    with pytest.warns(UserWarning, match="In 2 of 26 rows .* joined"):
+        task = read(SPILLS[name], name)
+    assert parsed(task) == [("late, again, and torn", "a"), ("wet, too", "b"), *PLAIN]
 
 
 REFUSED = [
@@ -232,7 +295,9 @@ REFUSED = [
     ("a.csv", written([("x" * 100_001, "a"), *PLAIN]), "row 1 .* limit is 100,000"),
     ("a.csv", written([("x" * 140_000, "a")], quoting=csv.QUOTE_ALL), "limit is 100,000"),
     ("a.csv", bytes(range(1, 256)) * 4, "not text"),
-    ("a.csv", "label,text,,\nb,fine,,\na,cut,in,three\n", "Line 3 has 4 cells"),
+    ("a.csv", "text,label,,\nfine,b,,\ncut,in,three,a\n", "Line 3 has 4 cells"),
+    ("a.csv", written([("x, y " * 200_000, "a"), *PLAIN]), "row 1 has 999,999 .* is 100,000"),
+    ("a.csv", written([*PLAIN, ("x, y " * 2_000_001, "a")]), "Line 26 .* limit of 10,000,000"),
     ("a.xlsx", workbook(Data=[["label", "text"], ["a", "cut", "here"]]), "row 1 .* 'here'"),
     ("a.txt", "__label__a __label__b both", r"\['a', 'b'\].*multi-label"),
     ("a.json", '[{"data": {"text": "a"}, "annotations": []}]', "JSON-MIN"),
@@ -258,8 +323,8 @@ def test_a_mistyped_path_is_not_sought_on_the_hub():
 
 
 @pytest.mark.parametrize("name", ["bom.csv", "lines.jsonl", "table.parquet", "book.xlsx"])
-@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_FILE_BYTES", "MAX_CLASSES"])
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS", "MAX_FILE_BYTES", "MAX_CLASSES"])
 def test_limits(read, monkeypatch, name, limit):
-    monkeypatch.setattr(limits, limit, 2)
-    with pytest.raises(JouleRouteError, match="limit (of|is) 2"):
+    monkeypatch.setattr(limits, limit, 1)
+    with pytest.raises(JouleRouteError, match="limit (of|is) 1"):
         read(SAVES[name], name)

@@ -7,20 +7,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from jouleroute.commands.run import SETTING_FLAGS
 from jouleroute.errors import JouleRouteError
 
 EXAMPLES = 3
+NOT_ABOUT_DATA = {"model", "tolerance"}
 
 
 def add_arguments(add: Callable[..., Any]) -> None:
-    add("data", metavar="FILE", help="a table, file of lines, folder of classes or Hub data set")
-    add("--test-data", metavar="FILE", help="your own test split")
-    add("--text-column", metavar="C", help="the column of texts")
-    add("--pair-column", metavar="C", help="the column with the second text of a pair, or `none`")
-    add("--label-column", metavar="C", help="the column of labels, or `none`")
-    add("--group-column", metavar="C", help="rows that share this column count as one")
-    add("--label-map", metavar="A=B,...", help="rename or merge labels")
-    add("--encoding", metavar="NAME", help="the file's encoding, where it cannot be told")
+    add("file", nargs="?", metavar="FILE", help="the same as --data FILE")
+    for name, (value, meaning) in SETTING_FLAGS.items():
+        if name not in NOT_ABOUT_DATA:
+            add(f"--{name.replace('_', '-')}", metavar=value, help=meaning)
 
 
 def preview(arguments: Any) -> None:
@@ -29,9 +27,12 @@ def preview(arguments: Any) -> None:
     from jouleroute.data.columns import Wanted
     from jouleroute.study import settings
 
+    if bool(arguments.file) == bool(arguments.data):
+        raise JouleRouteError("Give one file to preview, as FILE or as --data FILE.")
     columns = arguments.text_column, arguments.label_column, arguments.pair_column
     wanted = Wanted(*columns, group=arguments.group_column)
-    read = usable.read(arguments.data, arguments.test_data, wanted, arguments.encoding)
+    data = arguments.file or arguments.data
+    read = usable.read(data, arguments.test_data, wanted, arguments.encoding)
     labels = [label for one in read for label in one.labels or []]
     label_map = settings.parse("label_map", arguments.label_map) if arguments.label_map else {}
     classes, class_of = own.classes_of(read, None if labels else [], label_map)
@@ -44,6 +45,7 @@ def preview(arguments: Any) -> None:
         notes, splits = usable.notes(read), None
     shown = {
         **{key: value for key, value in notes.items() if key.endswith("_column")},
+        **{key: one.encoding for key, one in zip(("encoding", "test_encoding"), read)},
         "rows": sum(len(one.ids) for one in read),
         "classes": {name: counts[i] for i, name in enumerate(classes)},
         **notes,

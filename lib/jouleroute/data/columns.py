@@ -81,7 +81,7 @@ def find_header(rows: list[list[str]], wanted: Wanted) -> tuple[int, int] | None
     found = []
     above: list[list[str]] = []  # The rows so far that are as wide as the table.
     for position, row in enumerate(rows[:HEADER_ROWS]):
-        text, label = (max(wanted.fit(role, cell) for cell in row) for role in OTHER_NAMES)
+        text, label = (max(wanted.fit(role, cell) for cell in set(row)) for role in OTHER_NAMES)
         # pandas leaves the first name empty, above its index.
         full = sum(map(bool, row[1:])) + 1 >= usual
         named = EXACT in (text, label) or (text and label)
@@ -106,11 +106,13 @@ def from_rows(sheet: Iterable[list[str]], wanted: Wanted) -> Table:
     found = find_header([first[i] for i in filled], wanted)
     header, start = (first[filled[found[1]]], filled[found[1]] + 1) if found else ([], 0)
     rows: list[list[str]] = []
+    width = len(header)
     for row in chain(first[start:], sheet):
         if wanted.every_row or (any(row) and row != header):  # Files that were joined repeat it.
             rows.append(row)
-            limits.check_rows(len(rows))
-    names = header + [""] * (max(map(len, [header, *rows])) - len(header))
+            width = max(width, len(row))
+            limits.check_cells(len(rows), width)
+    names = header + [""] * (width - len(header))
     skipped = found[1] if found else 0
     return Table(names, lambda i: [row[i] if i < len(row) else "" for row in rows], skipped)
 
@@ -143,12 +145,6 @@ def find(table: Table, wanted: Wanted) -> Columns:
         raise JouleRouteError(f"One column is given two roles. {_how(table, 'text')}")
     labelled = label is not None and any(table.texts(label))
     return Columns(text, pair, label if labelled else None, group)
-
-
-def choose(table: Table, wanted: Wanted) -> tuple[list[Text], list[str] | None]:
-    """Return the texts, and the labels if there are any. An empty cell is ""."""
-    found = find(table, wanted)
-    return found.texts(table), None if found.label is None else table.texts(found.label)
 
 
 def repeats(values: Iterable[object]) -> bool:
@@ -197,8 +193,16 @@ def _share_a_cell(rows: Iterable[list[str]], others: Iterable[list[str]]) -> boo
 
 
 def _others(table: Table, *taken: int | None) -> list[int]:
-    names = enumerate(table.names)
-    return [i for i, name in names if i not in taken and (name or any(table.column(i)))]
+    """The columns that are left, less those with no name that hold nothing or what spilled."""
+    headed = any(table.names)
+
+    def counts(position: int) -> bool:
+        cells = table.column(position)
+        return sum(map(bool, cells)) > (len(cells) / 2 if headed else 0)
+
+    return [
+        i for i in range(len(table.names)) if i not in taken and (not table.unnamed(i) or counts(i))
+    ]
 
 
 def _how(table: Table, role: str) -> str:

@@ -1,18 +1,17 @@
-"""CSV, TSV and plain lines: find the separator, and tell quoting from stray quotes."""
+"""CSV, TSV and plain lines: find the separator and the header."""
 
-import csv
 import re
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
-from jouleroute.data import limits
-from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Wanted, find_header, from_rows
+from jouleroute.data import limits, quoting
+from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Wanted, find, find_header, from_rows
 from jouleroute.data.table import Table, as_text
 from jouleroute.errors import JouleRouteError
 
 SEPARATORS = "\t;|,"  # Ties go to the first, which is the least likely to be part of a text.
-_ADVICE = "Put each such cell in double quotes, and double the quotes inside it."
 
 
 def read(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
@@ -42,6 +41,9 @@ def headed(
     """The separator and the width, if the lines have a header of several columns."""
     headers = {}
     for separator in separators:
+        if tabular or separator == "\t":  # Before the search for a header, which reads every cell.
+            widths = [line.count(separator) + 1 for line in lines[:SAMPLE_ROWS] if line]
+            limits.check_columns(statistics.median_low(widths or [0]))
         rows = _sample(lines, separator)
         if not (found := find_header(rows, wanted)):
             continue
@@ -56,16 +58,13 @@ def headed(
 
 
 def _table(lines: list[str], separator: str, width: int, wanted: Wanted) -> Table:
-    def checked() -> Iterator[list[str]]:
+    overlong: list[tuple[int, int]] = []
+
+    def rows() -> Iterator[list[str]]:
         started = False  # A title above the table may hold any number of separators.
         for number, row in _rows(lines, separator, width):
-            # A spreadsheet that split a text at its commas also padded the header.
             if started and any(row[named:]):
-                raise JouleRouteError(
-                    f"Line {number:,} has {len(row)} cells, and the table has {named} columns. "
-                    f"Some cell holds a {separator!r} or a stray quote. {_ADVICE} "
-                    "If there are more columns, name them in the header."
-                )
+                overlong.append((number, len(row)))
             started = started or (len(row) == width and row == (header or row) and any(row))
             if len(row) > 1 or any(row):  # A blank line is no row.
                 yield row
@@ -73,7 +72,16 @@ def _table(lines: list[str], separator: str, width: int, wanted: Wanted) -> Tabl
     sample = _sample(lines, separator)
     header = sample[found[1]] if (found := find_header(sample, wanted)) else []
     named = max((i for i, name in enumerate(header, 1) if name), default=width)
-    return from_rows(checked(), wanted)
+    table = replace(from_rows(rows(), wanted), separator=separator)
+    # Extra cells can be given back to a text in the last column. Elsewhere they displace others.
+    if overlong and not (header and named - 1 in find(table, wanted)[:2]):
+        number, cells = overlong[0]
+        raise JouleRouteError(
+            f"Line {number:,} has {cells} cells, and the table has {named} columns. "
+            f"Some cell holds a {separator!r} or a stray quote. {quoting.ADVICE} "
+            "If there are more columns, name them in the header."
+        )
+    return table
 
 
 def _one_column(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
@@ -105,54 +113,5 @@ def _split(rows: list[list[str]]) -> float:
 
 
 def _rows(lines: list[str], separator: str | None, width: int) -> Iterator[tuple[int, list[str]]]:
-    """Yield (line number, cells). `width` is the number of columns, or 0 if it is not known yet.
-
-    A line whose quotes are not valid quoting keeps them as text. Left to itself, `csv` would
-    join it with the lines below, up to the next quote.
-    """
-    quote = _quote(lines, separator)
-    position, started = 0, False
-    while position < len(lines):
-        line = lines[position]
-        row, used = line.split(separator) if separator else [line], 1
-        if quote and quote in line:
-            following = (lines[i] + "\n" for i in range(position, len(lines)))
-            reader = csv.reader(
-                following,
-                delimiter=separator or "\0",
-                quotechar=quote,
-                skipinitialspace=True,
-                strict=True,
-            )
-            try:
-                row, used = next(reader), reader.line_num
-            except csv.Error:
-                if started and len(row) < width:
-                    raise JouleRouteError(
-                        f"Line {position + 1:,} opens a quote that is not closed properly within "
-                        f"{limits.MAX_TEXT_CHARACTERS:,} characters. {_ADVICE}"
-                    ) from None
-                row = [_unquoted(cell, quote) for cell in row]
-        started = started or len(row) == width
-        yield position + 1, [as_text(cell) for cell in row]
-        position += used
-
-
-def _quote(lines: list[str], separator: str | None) -> str | None:
-    """The writer's quote mark. A TSV's may have used none, so that even `"Yes"` keeps its own."""
-    cell = r"(?:^|[,;|\t]) ?{0}[^{0}]*{0}(?=[,;|\t]|$)"
-    head = lines[:SAMPLE_ROWS]
-    single, double = (sum(bool(re.search(cell.format(q), line)) for line in head) for q in "'\"")
-    if single > len(head) / 10 + double:
-        return "'"
-    widths = [line.count("\t") + 1 for line in lines if "\t" in line] if separator == "\t" else []
-    quoted = [line.split("\t") for line in lines if '"' in line] if widths else []
-    # Whole rows, some with a quote inside a cell that is not itself in quotes.
-    whole = quoted and set(map(len, quoted)) == {statistics.mode(widths)}
-    stray = any('"' in cell and _unquoted(cell, '"') == cell for row in quoted for cell in row)
-    return None if whole and stray and not lines[0].startswith('"') else '"'
-
-
-def _unquoted(cell: str, quote: str) -> str:
-    whole = re.fullmatch(rf"\s*{quote}((?:[^{quote}]|{quote * 2})*+){quote}\s*", cell)
-    return whole[1].replace(quote * 2, quote) if whole else cell
+    for number, row in quoting.rows(lines, separator, width):
+        yield number, [as_text(cell) for cell in row]

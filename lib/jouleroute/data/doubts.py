@@ -19,18 +19,6 @@ def check(table: Table, wanted: Wanted, found: Columns) -> None:
     unused = [i for i in range(len(table.names)) if i not in found]
     texts = table.texts(found.text)
     labels = [] if found.label is None else table.texts(found.label)
-    after = found.text + 1
-    if (
-        any(table.names)
-        and after in unused
-        and re.fullmatch(r"(Unnamed: \d+)?", table.names[after])
-    ):
-        for number, cell in enumerate(table.texts(after), 1):
-            if cell:
-                raise JouleRouteError(
-                    f"The text of data row {number:,} seems to go on in a column with no name: "
-                    f"{listed([cell])}. Join the cells or, if it is no part of it, name the column."
-                )
     doubts = [
         not wanted.text and _rival_text(table, wanted, found.text, unused),
         not wanted.label and found.label is not None and _rival_label(table, found.label, unused),

@@ -5,13 +5,15 @@ import json
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jouleroute import network
 from jouleroute.data import delimited, hub, limits
 from jouleroute.data.columns import Wanted
-from jouleroute.data.lines import read_lines
+from jouleroute.data.lines import Decoder
 from jouleroute.data.table import Table, about, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
@@ -71,17 +73,26 @@ def from_file(source: str | Path, wanted: Wanted, encoding: str | None) -> Table
             return _from_folder(path, encoding)
         limits.check_bytes(path.stat().st_size)
         with path.open("rb") as file:
-            data = file.read(limits.MAX_FILE_BYTES + 1)  # A pipe states no size.
+            data = read_within_limit(file)
     except OSError as error:
         raise JouleRouteError(f"Cannot read it: {error.strerror or error}.") from None
     return from_bytes(data, path, wanted, encoding, part)
+
+
+def read_within_limit(file: IO[bytes], head: bytes = b"") -> bytes:
+    """All of a stream, counted as it comes: a pipe or an archive states no size to trust."""
+    data = io.BytesIO()
+    data.write(head)
+    while chunk := file.read(1 << 20):
+        data.write(chunk)
+        limits.check_bytes(data.tell())
+    return data.getvalue()
 
 
 def from_bytes(
     data: bytes, path: Path, wanted: Wanted, encoding: str | None, part: str | None = None
 ) -> Table:
     """The content decides the format where it can, since exports are often misnamed."""
-    limits.check_bytes(len(data))
     suffix = path.suffix.lower()
     if data.startswith(_ZIP) and suffix != ".zip" and (suffix == ".xlsx" or b"xl/workbook" in data):
         from jouleroute.data import workbook
@@ -94,11 +105,28 @@ def from_bytes(
     for start, message in _UNREAD.items():
         if data.startswith(start):
             raise JouleRouteError(message)
-    # Before any parsing; the margin is for line breaks inside texts.
-    limits.check_rows(data.count(b"\n") // 20)
-    lines = _without_fence(read_lines(data, encoding))
+    _check_lines(data)
+    decoder = Decoder(data, encoding)
+    lines = _without_fence(decoder.lines(data))
     if re.search("[\x01-\x06]", "".join(lines[:1])):
         raise JouleRouteError("It is not text. Save the table as CSV or xlsx.")
+    decoder.say_guess(lines)
+    return replace(_from_lines(lines, suffix, wanted), encoding=decoder.name)
+
+
+def _check_lines(data: bytes) -> None:
+    """Refuse far too many rows before they are split up, which takes many times their size."""
+    lines = data.count(b"\n")
+    limits.check_rows(lines // 20)  # The margin is for line breaks inside texts.
+    rows, quoted = 0, False
+    for line in io.BytesIO(data) if lines > 2 * limits.MAX_ROWS else ():
+        # Indented lines are inside a JSON object, which takes two that are not: `{` and `}`.
+        rows += not (quoted or line[:1].isspace())
+        quoted ^= line.count(b'"') % 2 == 1
+        limits.check_rows(rows // 2)
+
+
+def _from_lines(lines: list[str], suffix: str, wanted: Wanted) -> Table:
     first = next((line for line in lines if line.strip()), "")
     if suffix in _JSON or _JSON_START.match("".join(lines[:5])):
         return _from_json("\n".join(lines))
@@ -113,7 +141,7 @@ def is_table(head: bytes, path: Path, wanted: Wanted, encoding: str | None) -> b
     """Whether what starts with `head` is anything but a text on each line."""
     if path.suffix.lower() in _FILES or head.startswith((_ZIP, _PARQUET, *_PACKED, *_UNREAD)):
         return True
-    *lines, rest = read_lines(head, encoding, final=False)
+    *lines, rest = Decoder(head, encoding).lines(head, final=False)
     start = "".join([*lines[:5], rest])
     return bool(
         _JSON_START.match(start) or _FASTTEXT.match(start) or delimited.headed(lines, wanted, False)
@@ -127,11 +155,13 @@ def _unpacked(data: bytes, path: Path, member: str | None) -> tuple[bytes, Path]
         if not data.startswith(_ZIP):
             codec = next(name for start, name in _PACKED.items() if data.startswith(start))
             inner = path.with_suffix("") if path.suffix.lower() in _ARCHIVES else path
-            return compr[codec](io.BytesIO(data), mode="rb").read(limits.MAX_FILE_BYTES + 1), inner
+            return read_within_limit(compr[codec](io.BytesIO(data), mode="rb")), inner
         archive = zipfile.ZipFile(io.BytesIO(data))
         names = [name for name in archive.namelist() if name[-1] != "/" and not _hidden(name)]
         if len(chosen := [name for name in names if member in (None, name)]) == 1:
-            return archive.open(chosen[0]).read(limits.MAX_FILE_BYTES + 1), Path(chosen[0])
+            return read_within_limit(archive.open(chosen[0])), Path(chosen[0])
+    except JouleRouteError:
+        raise
     except Exception as error:  # zipfile and each codec fail in their own way.
         raise JouleRouteError(f"It cannot be unpacked: {error}.") from None
     raise JouleRouteError(
@@ -148,11 +178,17 @@ def _from_folder(folder: Path, encoding: str | None) -> Table:
             "Give such a folder, or one file."
         )
     limits.check_rows(len(files))
-    texts = []
+    limits.check_bytes(sum(path.stat().st_size for path in files))
+    texts, encodings = [], set()
     for path in files:
         with about(path.relative_to(folder)):
-            texts.append("\n".join(read_lines(path.read_bytes(), encoding)))
-    return Table(["text", "label"], [texts, [path.parent.name for path in files]].__getitem__)
+            decoder = Decoder(data := path.read_bytes(), encoding)
+            texts.append("\n".join(decoder.lines(data)))
+        if decoder.name not in encodings:
+            decoder.say_guess(texts[-1:])
+            encodings.add(decoder.name)
+    cells = texts, [path.parent.name for path in files]
+    return Table(["text", "label"], cells.__getitem__, encoding=", ".join(sorted(encodings)))
 
 
 def _hidden(name: str) -> bool:
@@ -171,10 +207,12 @@ def _without_fence(lines: list[str]) -> list[str]:
 def _from_json(text: str) -> Table:
     records = []
     names: dict[str, str] = {}  # By folded name, as spelling may differ from line to line.
+    spelling = cache(lambda key: names.setdefault(folded(key), key))
     for value in _json_values(text):
         record = value if isinstance(value, dict) else {"text": value}
-        records.append({names.setdefault(folded(key), key): cell for key, cell in record.items()})
+        records.append({spelling(key): cell for key, cell in record.items()})
         limits.check_rows(len(records))
+        limits.check_columns(len(names))
         if len(records[-1]) < len(record):
             raise JouleRouteError(
                 f"Row {len(records):,} has keys that differ only in case or spaces: "
@@ -189,7 +227,10 @@ def _from_json(text: str) -> Table:
 def _json_values(text: str) -> Iterator[Any]:
     """The rows of JSON Lines, of indented objects one after another, or of one array."""
     decoder, position = json.JSONDecoder(strict=False), 0
-    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < len(text):
+    end = len(text.rstrip())
+    if (array := re.match(r"\s*\[(?=\s*\{)", text)) and text[end - 1] == "]":
+        position, end = array.end(), end - 1  # Row by row, so that the limit stops it in time.
+    while (gap := _BETWEEN_VALUES.match(text, position)) and gap.end() < end:
         try:
             value, position = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
@@ -205,6 +246,17 @@ def _from_parquet(data: bytes) -> Table:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         limits.check_rows(file.metadata.num_rows)
+        limits.check_columns(len(file.schema_arrow))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        limits.check_bytes(sum(group.total_byte_size for group in groups))
+        # That size counts a repeated text once, so the rows are unpacked a few at a time too.
+        size = 0
+        for batch in file.iter_batches(64, use_threads=False):
+            for cells in batch.columns:
+                size += (
+                    cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+                ).nbytes
+            limits.check_bytes(size)
         table = file.read()
     except (pa.ArrowException, OSError, ValueError) as error:
         raise JouleRouteError(f"It is not readable Parquet: {error}") from None

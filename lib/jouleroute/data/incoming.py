@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from jouleroute.data import columns, doubts, formats, lines
+from jouleroute.data import columns, doubts, formats, lines, spills
 from jouleroute.data.table import Table, about
 from jouleroute.text import Text, clean
 
@@ -37,7 +37,7 @@ def batches(
         with path.open("rb") if path else nullcontext(cast(BinaryIO, source)) as file:
             head, path = lines.first_chunk(file), path or Path("input")
             if named or formats.is_table(head, path, wanted, encoding):
-                data = head + file.read()
+                data = formats.read_within_limit(file, head)
                 yield from _rows(formats.from_bytes(data, path, wanted, encoding), wanted, size)
                 return
             for number, batch in enumerate(lines.batches(file, size, encoding, head)):
@@ -64,14 +64,20 @@ def grouped(
         if isinstance(source, str | Path):
             table = formats.from_file(source, wanted, encoding)
         else:
-            table = formats.from_bytes(source.read(), Path("input"), wanted, encoding)
+            data = formats.read_within_limit(source)
+            table = formats.from_bytes(data, Path("input"), wanted, encoding)
         found = columns.find(table, wanted)
-        if texts := found.texts(table):
-            doubts.check(table, wanted, found)
+        texts = _texts(table, wanted, found)
         return texts, [""] * len(texts) if found.group is None else table.texts(found.group)
 
 
 def _rows(table: Table, wanted: columns.Wanted, size: int) -> Iterator[list[Text]]:
-    if table.names and (texts := (found := columns.find(table, wanted)).texts(table)):
+    texts = _texts(table, wanted, columns.find(table, wanted)) if table.names else []
+    yield from (texts[start : start + size] for start in range(0, len(texts), size))
+
+
+def _texts(table: Table, wanted: columns.Wanted, found: columns.Columns) -> list[Text]:
+    table = spills.joined(table, found)
+    if texts := found.texts(table):
         doubts.check(table, wanted, found)
-        yield from (texts[start : start + size] for start in range(0, len(texts), size))
+    return texts

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -9,12 +10,39 @@ from jouleroute.data import limits
 from jouleroute.data.table import as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
+_LIST_OF_ONE = re.compile(r"""^\[(['"])([^'"]*)\1\]$""")  # as pandas writes one to a CSV
+# What Excel, Google Sheets and LibreOffice show where a formula failed.
+_FORMULA_ERROR = re.compile(
+    r"#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD|ERROR)!|Err:5\d\d"
+)
+
+
+def from_cells(cells: list[str]) -> list[str]:
+    """Each cell's label, or "" if it holds none."""
+    if errors := Counter(filter(_FORMULA_ERROR.fullmatch, cells)):
+        warnings.warn(
+            f"A spreadsheet's error ({listed(errors)}) is read as no label, in {errors.total():,} "
+            f"of {len(cells):,} rows.",
+            stacklevel=2,
+        )
+    return ["" if c in errors else " ".join(_LIST_OF_ONE.sub(r"\2", c).split()) for c in cells]
+
 
 def own_classes(
     labels: Counter[str], label_map: dict[str, str]
 ) -> tuple[list[str], dict[str, int]]:
-    """Return the sorted classes, and each label's class. `label_map` renames or merges labels."""
-    renamed = dict(zip(sorted(labels), _renamed(sorted(labels), label_map, "The data")))
+    """Return the sorted classes, and each label's class.
+
+    Spellings of one label become the commonest, unless `label_map` gives one a name of its own.
+    """
+    alike = _by_look(sorted(labels, key=lambda label: (-labels[label], label)))
+    usual = {label: spellings[0] for spellings in alike.values() for label in spellings}
+    new = _new_names(sorted(labels), label_map, "The data", usual)
+    for old, name in new.items():  # A label may be merged into a class under any of its spellings.
+        spellings = alike.get(_look(name), [])
+        if spellings and new.keys().isdisjoint(spellings):
+            new[old] = spellings[0]
+    renamed = {label: new.get(label) or new.get(usual[label], usual[label]) for label in labels}
     classes = sorted(set(renamed.values()))
     _refuse_several(classes)
     if len(classes) > limits.MAX_CLASSES:
@@ -22,12 +50,16 @@ def own_classes(
             f"The data has {len(classes):,} different labels, and the limit is "
             f"{limits.MAX_CLASSES:,}. Is --label-column the right column?"
         )
-    for alike in _by_look(classes).values():
-        if len(alike) > 1:
-            raise JouleRouteError(
-                f"The labels {listed(alike)} may be one class spelt in several ways. Merge them "
-                f"with --label-map '{alike[0]}={alike[-1]}', or use it to give one a clearer name."
-            )
+    if merged := [
+        f"{label!r} as {renamed[label]!r}"
+        for label in sorted(labels.keys() - new.keys())
+        if label not in (usual[label], renamed[label])
+    ]:
+        warnings.warn(
+            f"Other spellings of a label are read as the commonest: {', '.join(merged)}. To keep "
+            "one apart, give it a name of its own with --label-map.",
+            stacklevel=2,
+        )
     position = {name: i for i, name in enumerate(classes)}
     return classes, {label: position[name] for label, name in renamed.items()}
 
@@ -36,7 +68,8 @@ def match_model(
     labels: Counter[str], outputs: list[str], label_map: dict[str, str]
 ) -> tuple[list[str], dict[str, int]]:
     """Return the model's classes after `label_map`, in output order, and each label's class."""
-    classes = _renamed(outputs, label_map, "The model")
+    new = _new_names(outputs, label_map, "The model", {})
+    classes = [new.get(name, name) for name in outputs]
     position = {name: i for i, name in enumerate(classes)}
     if len(position) < len(classes):
         twice = sorted({name for i, name in enumerate(classes) if position[name] != i})
@@ -82,8 +115,11 @@ def _refuse_several(labels: list[str]) -> None:
         )
 
 
-def _renamed(names: list[str], label_map: dict[str, str], owner: str) -> list[str]:
-    alike = _by_look(names)
+def _new_names(
+    names: list[str], label_map: dict[str, str], owner: str, usual: dict[str, str]
+) -> dict[str, str]:
+    """`label_map` with its keys spelt as in `names`. `usual` gives a name's commonest spelling."""
+    alike = _by_look(name for name in names if usual.get(name, name) == name)
     new = {}
     for key, value in label_map.items():
         old, name = as_text(key), " ".join(as_text(value).split())
@@ -95,7 +131,7 @@ def _renamed(names: list[str], label_map: dict[str, str], owner: str) -> list[st
         if not name:
             raise JouleRouteError(f"--label-map gives {old!r} an empty name.")
         new[found[0]] = name
-    return [new.get(name, name) for name in names]
+    return new
 
 
 def _by_look(names: Iterable[str]) -> dict[str, list[str]]:
@@ -106,6 +142,10 @@ def _by_look(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _look(label: str) -> str:
-    """What is left of a label without its case, a full stop, or the `.0` that pandas adds."""
+    """What is left of a label without its case, a full stop, or the `.0` that pandas adds.
+
+    A hyphen or an underscore between two words is a space. Elsewhere it has a meaning: `A-`, `-1`.
+    """
     label = folded(unicodedata.normalize("NFKC", label))
+    label = re.sub(r"(?<=[^\W_])([_-]| - )(?=[^\W_])", " ", label)
     return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", label)

@@ -6,11 +6,13 @@ import re
 import select
 import warnings
 from collections.abc import Iterator
+from itertools import filterfalse, islice
 from typing import BinaryIO
 
-import charset_normalizer
+import chardet
 
 from jouleroute.data.limits import MAX_TEXT_CHARACTERS
+from jouleroute.data.table import listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import plain
 
@@ -24,12 +26,11 @@ _BEYOND_ASCII = bytes(range(128, 256))
 class Decoder:
     """Decodes a stream that starts with `head`. Pass each of its lines through `mend`."""
 
-    doubtful = False  # a doubtful encoding is refused
-
     def __init__(self, head: bytes, encoding: str | None) -> None:
         # A mark outranks the option, which may be meant for the other of two files.
         marked = json.detect_encoding(head)
         self.encoding = encoding if marked == "utf-8" else marked
+        self.guessed = False
         self._decoder: codecs.IncrementalDecoder | None = None
         self._held = b""
 
@@ -41,13 +42,38 @@ class Decoder:
             if whole.isascii():
                 self._held = data[len(whole) :]
                 return whole.decode()
-            self.encoding = _detected(whole)
+            era = chardet.EncodingEra.MODERN_WEB
+            found = chardet.detect(whole, encoding_era=era, max_bytes=len(whole))["encoding"]
+            if not found:
+                raise JouleRouteError(f"It is not text, or its encoding is unclear. {ADVICE}")
+            self.encoding, self.guessed = found, not found.lower().startswith("utf")
         try:
             b"\0\0\0\0".decode(self.encoding, "ignore")  # Refuses `hex` and the like.
             self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)()
             return self._decoder.decode(data, final)
         except (LookupError, ValueError):
             raise JouleRouteError(f"It is not valid {self.encoding}. {ADVICE}") from None
+
+    def lines(self, data: bytes, final: bool = True) -> list[str]:
+        """The lines of a file without their ends. If it is not `final`, the last is unfinished."""
+        text = self.decode(data, final)
+        return [self.mend(line) for line in (line_end(text) or ANY_LINE_END).split(text)]
+
+    @property
+    def name(self) -> str:
+        """Python's name for the encoding. ASCII is UTF-8 too."""
+        return codecs.lookup(self.encoding or "utf-8").name
+
+    def say_guess(self, lines: list[str]) -> None:
+        """Most code pages take any bytes, so only a person can tell that a guess is right."""
+        words = (word for line in lines if not line.isascii() for word in line.split())
+        if self.guessed and (shown := list(islice(filterfalse(str.isascii, words), 3))):
+            self.guessed = False
+            warnings.warn(
+                f"The text is not UTF-8, and is read as {self.name}: {listed(shown)}. "
+                "If that is wrong, name its encoding with --encoding.",
+                stacklevel=2,
+            )
 
     def mend(self, line: str) -> str:
         """Drop what is left of a line end, and the marks of files that were joined."""
@@ -62,13 +88,6 @@ def line_end(text: str) -> re.Pattern[str] | None:
     """
     first = re.search(r"\n|\r(?=[^\r\n])", text)
     return first and (re.compile("\n") if first[0] == "\n" else ANY_LINE_END)
-
-
-def read_lines(data: bytes, encoding: str | None, final: bool = True) -> list[str]:
-    """The lines of a file without their ends. If it is not `final`, the last is unfinished."""
-    decoder = Decoder(data, encoding)
-    text = decoder.decode(data, final)
-    return [decoder.mend(line) for line in (line_end(text) or ANY_LINE_END).split(text)]
 
 
 def first_chunk(stream: BinaryIO) -> bytes:
@@ -116,21 +135,12 @@ def _lines_by_chunk(stream: BinaryIO, encoding: str | None, chunk: bytes) -> Ite
         if len(pending) > 2 * MAX_TEXT_CHARACTERS:
             # The last character stays, as it may be the start of a line end.
             pending = pending[: 2 * MAX_TEXT_CHARACTERS] + pending[-1]
+        decoder.say_guess(lines)
         yield [_cut(decoder.mend(line), n) for n, line in enumerate(lines, number + 1)]
         number += len(lines)
         if not chunk:
             return
         chunk = _read(stream)
-
-
-def _detected(data: bytes) -> str:
-    # Offered cp1252, the library may take it for a short or damaged UTF-8 text: `µ` becomes `Âµ`.
-    as_utf8 = data.decode("utf-8", "ignore").encode()
-    valid, invalid = len(as_utf8) - len(data.decode("ascii", "ignore")), len(data) - len(as_utf8)
-    candidates = ["utf_8"] if valid >= invalid else ["cp1252"]
-    if found := charset_normalizer.from_bytes(data, cp_isolation=candidates).best():
-        return found.encoding
-    raise JouleRouteError(f"It is not text, or its encoding is mixed or unclear. {ADVICE}")
 
 
 def _read(stream: BinaryIO) -> bytes:

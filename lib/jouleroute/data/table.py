@@ -1,12 +1,14 @@
 """Named columns from any source, and their cells as text."""
 
 import numbers
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from jouleroute.data import limits
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import clean, identity
 
@@ -18,12 +20,18 @@ class Table:
     """`column(i)` reads one column's values, so that those not in use cost nothing.
 
     A column with no header has the name "". `skipped` counts the rows above the header.
+    `encoding` is None unless the source was a file of text.
     """
 
     names: list[str]
     column: Callable[[int], Sequence[Any]]
     skipped: int = 0
+    separator: str = ","
+    encoding: str | None = None
     _texts: dict[int, list[str]] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        limits.check_columns(len(self.names))
 
     def texts(self, position: int) -> list[str]:
         try:
@@ -36,6 +44,10 @@ class Table:
                 "takes one text and one label: multi-label data is not supported. Keep one "
                 "label, or choose other columns with --text-column and --label-column."
             ) from None
+
+    def unnamed(self, position: int) -> bool:
+        """Whether the header gave the column no name, though pandas may have made one up."""
+        return bool(re.fullmatch(r"(Unnamed: \d+)?", self.names[position]))
 
     def title(self, position: int) -> str:
         """The column's name or, if it has none, its number from 1."""

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jouleroute.data import columns, doubts, formats, limits
+from jouleroute.data import columns, doubts, formats, limits, spills
 from jouleroute.data.columns import Wanted
+from jouleroute.data.labels import from_cells
 from jouleroute.data.table import Table, about, listed
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Source: TypeAlias = "str | Path | pd.DataFrame"
-_LIST_OF_ONE = re.compile(r"""^\[(['"])([^'"]*)\1\]$""")  # as pandas writes one to a CSV
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Usable:
     columns: dict[str, str | None]
     counts: dict[str, int]
     groups: list[str] | None = None
+    encoding: str | None = None
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -95,6 +95,7 @@ def _read(
 
 def _usable(table: Table, wanted: Wanted) -> Usable:
     found = columns.find(table, wanted)
+    table = spills.joined(table, found)
     cells = {role: table.texts(i) for role, i in found._asdict().items() if i is not None}
     for role, column in cells.items():
         limit = limits.MAX_LABEL_CHARACTERS if role == "label" else limits.MAX_TEXT_CHARACTERS
@@ -105,7 +106,7 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
                     f"limit is {limit:,}. Shorten it, or check --{role}-column."
                 )
     texts = found.texts(table)
-    labels = [" ".join(_LIST_OF_ONE.sub(r"\2", cell).split()) for cell in cells.get("label", [])]
+    labels = from_cells(cells.get("label", []))
     with_text = [i for i, text in enumerate(texts) if text and all(text)]
     ids = [i for i in with_text if not labels or labels[i]]
     if not ids:
@@ -128,4 +129,5 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
             "rows_without_label": len(with_text) - len(ids),
         },
         [cells["group"][i] for i in ids] if "group" in cells else None,
+        table.encoding,
     )

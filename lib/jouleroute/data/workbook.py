@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
 
 from jouleroute.data import limits
@@ -18,9 +19,9 @@ from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
 
-def read(path: Path, sheet_name: str | None, wanted: Wanted, data: bytes | None = None) -> Table:
+def read(path: Path, sheet_name: str | None, wanted: Wanted, data: bytes) -> Table:
     try:
-        file = io.BytesIO(data or path.read_bytes())
+        file = io.BytesIO(data)
         limits.check_bytes(sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions, which hold no data.
@@ -58,11 +59,20 @@ def _sheet(book: Any, path: Path, name: str | None, wanted: Wanted) -> Any:
 
 def _rows(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # Some writers state a wrong size, and openpyxl would stop there.
+    # openpyxl would pad each row out to its last formatted cell, which may be the 16,384th.
+    sheet._get_row = lambda cells, *_: [ReadOnlyCell(sheet, **cell) for cell in cells]
     empty = 0  # Those below the last row that is filled are only formatting.
+    size = 0
     for cells in sheet.iter_rows():
-        if any(row := [_shown(cell) for cell in cells]):
+        filled = {cell.column: text for cell in cells if (text := _shown(cell))}
+        if filled:
+            row = [""] * max(filled)
+            for column, text in filled.items():
+                row[column - 1] = text
+            size += sum(map(len, filled.values()))  # The file stores a repeated text once.
+            limits.check_bytes(size)
             yield from [*[[]] * empty, row]
-        empty = 0 if any(row) else empty + 1
+        empty = 0 if filled else empty + 1
 
 
 def _shown(cell: Any) -> str:
