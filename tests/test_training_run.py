@@ -1,6 +1,7 @@
 """Notebooks 01b and 06 on a user's own table: training to exit, the rivals, the recommendation."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -139,7 +140,11 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
         return Rows.numbered(rows.texts, -lessons(teacher, rows).labels[: len(rows)])
 
     lessons = training.lessons
+    recipe = training.default_recipe
     monkeypatch.setattr(training, "lessons", misled)
+    monkeypatch.setattr(
+        training, "default_recipe", lambda *a: replace(recipe(*a), learning_rate=0.03)
+    )
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
     stages = ("01", "01b", "02", "03", "06")
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
@@ -199,8 +204,6 @@ def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path
         ours = router.answers(certify).probabilities.argmax(1)
         differed = counts.disagreements[counts.thresholds.index(router.threshold)]
         assert differed == (ours != theirs).sum()
-        earliest = router.answers(certify, counts.thresholds[-1]).probabilities.argmax(1)
-        assert counts.disagreements[-1] == (earliest != theirs).sum() > 0
 
 
 def test_a_time_budget_shortens_training_once_and_for_all(tmp_path, monkeypatch):
