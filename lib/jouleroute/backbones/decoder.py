@@ -77,9 +77,12 @@ class Decoder:
         if len(singles) < len(texts):
             raise JouleRouteError("A prompt has room for one text, so it cannot take a pair.")
         tokenizer, limit = self.tokenizer, self.max_tokens
-        kept = [tokenizing.shortened(tokenizer, text, limit) for text in singles]
+        shorter = tokenizing.shortener(tokenizer, limit)
+        kept = [shorter.single(text) for text in singles]
         alone = tokenizing.call(tokenizer, kept, limit=limit + 1, add_special_tokens=False)
-        return [tokenizing.within(tokenizer, *one, limit) for one in zip(kept, alone.encodings)]
+        return [
+            shorter.within(text, encoding, limit) for text, encoding in zip(kept, alone.encodings)
+        ]
 
     def _in_prompt(self, texts: Sequence[Text]) -> list[Tokens]:
         kept = self.within_limit(texts)

@@ -22,12 +22,6 @@ class Tokens:
     empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
 
 
-def clip(texts: Sequence[str], max_tokens: int, side: str = "right") -> list[str]:
-    """Drop what lies far past the token limit, which a tokenizer would hold in memory whole."""
-    kept = slice(64 * max_tokens) if side == "right" else slice(-64 * max_tokens, None)
-    return [text[kept] for text in texts]
-
-
 def cut(lengths: Sequence[int] | np.ndarray, budget: int) -> Iterator[slice]:
     """Split consecutive rows into runs of at most `budget` tokens; a longer row stands alone."""
     start = total = 0

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from threading import Lock
 from typing import Any
 
-from jouleroute.backbones.packing import Tokens, clip
+from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.parts import Parts
+from jouleroute.backbones.shortening import Shortener
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
 
@@ -36,13 +37,15 @@ def token_limit(model: Any, tokenizer: Any, parts: Parts, max_tokens: int) -> in
 def encode(tokenizer: Any, texts: Sequence[Text], limit: int, whole: bool = True) -> list[Tokens]:
     """Texts and pairs, in any mixture. Unless `whole`, a span leaves out the marks around it."""
     found: dict[int, Tokens] = {}
+    shorter = shortener(tokenizer, limit)
     if singles := {row: text for row, text in enumerate(texts) if isinstance(text, str)}:
-        kept = [shortened(tokenizer, text, limit) for text in singles.values()]
+        kept = [shorter.single(text) for text in singles.values()]
         found.update(zip(singles, _encode(tokenizer, [kept], limit, whole)))
     if pairs := {row: text for row, text in enumerate(texts) if not isinstance(text, str)}:
         if limit < tokenizer.num_special_tokens_to_add(pair=True) + 2:
             raise JouleRouteError(f"max_tokens is {limit}, which leaves no room for a pair.")
-        sides = list(zip(*(_shortened_pair(tokenizer, pair, limit) for pair in pairs.values())))
+        # A slow tokenizer has no offsets to shorten a pair by, and keeps no overflow.
+        sides = list(zip(*(shorter.pair(p) if tokenizer.is_fast else p for p in pairs.values())))
         found.update(zip(pairs, _encode(tokenizer, sides, limit, whole)))
     return [found[row] for row in range(len(texts))]
 
@@ -65,21 +68,12 @@ def unknown_share(tokenizer: Any, texts: Sequence[Text]) -> float:
     return counts[unknown] / max(counts[unknown] + known, 1)
 
 
-def shortened(tokenizer: Any, text: str, limit: int) -> str:
-    """The text less what lies far past the limit, if the rest holds ample tokens."""
-    (part,) = clip([text], limit, tokenizer.truncation_side)
-    if len(part) < len(text) and len(call(tokenizer, [part]).input_ids[0]) > 2 * limit:
-        return part
-    return text
+def shortener(tokenizer: Any, limit: int) -> Shortener:
+    def tokens(text: str) -> Any:
+        batch = call(tokenizer, [text], add_special_tokens=False)
+        return (batch.encodings or batch.input_ids)[0]
 
-
-def within(tokenizer: Any, text: str, encoding: Any, tokens: int) -> str:
-    """The part of `text` that holds so many of its tokens, at the end that the tokenizer keeps."""
-    if len(encoding) <= tokens:
-        return text
-    if tokenizer.truncation_side == "left":
-        return text[encoding.offsets[-tokens - 1][1] :]
-    return text[: encoding.offsets[tokens][0]]
+    return Shortener(tokens, limit, tokenizer.truncation_side)
 
 
 def require_known(inputs: list[Tokens], tokenizer: Any, words: int, types: int | None) -> None:
@@ -90,22 +84,6 @@ def require_known(inputs: list[Tokens], tokenizer: Any, words: int, types: int |
             raise JouleRouteError(f"The tokenizer has {token!r}, but the model has no such token.")
         if row.types and types and max(row.types) >= types:
             raise JouleRouteError("The tokenizer marks a pair's second text; the model cannot.")
-
-
-def _shortened_pair(tokenizer: Any, pair: tuple[str, str], limit: int) -> tuple[str, str]:
-    """A pair that is cut to the same tokens, with less left over.
-
-    A fast tokenizer keeps every piece of one side's overflow with every piece of the other's,
-    which for two long documents exhausts the memory.
-    """
-    if not tokenizer.is_fast or max(map(len, pair)) <= 8 * limit:
-        return pair
-    first, second = call(tokenizer, pair, add_special_tokens=False).encodings
-    if max(len(first), len(second)) <= 4 * limit:
-        return pair
-    # The longer side stays the longer, since it is the one that gets an odd token.
-    kept = (4 * limit, 2 * limit) if len(first) > len(second) else (2 * limit, 4 * limit)
-    return within(tokenizer, pair[0], first, kept[0]), within(tokenizer, pair[1], second, kept[1])
 
 
 def _encode(tokenizer: Any, sides: list[Any], limit: int, whole: bool) -> list[Tokens]:

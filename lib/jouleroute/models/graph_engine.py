@@ -1,11 +1,15 @@
 """Answers from a router's ONNX graph. This module needs neither PyTorch nor the onnx package."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
+from jouleroute.backbones.shortening import Shortener
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.models import saved
@@ -50,4 +54,17 @@ def encoder(tokenizer_json: str) -> Callable[[Sequence[Text]], list[Encoded]]:
 
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.no_padding()
-    return lambda texts: [(e.ids, e.type_ids) for e in tokenizer.encode_batch_fast(texts)]
+    cutting: Any = tokenizer.truncation
+    one_call = Lock()  # each call changes the tokenizer's settings
+    tokens = partial(tokenizer.encode, add_special_tokens=False)
+    shorter = Shortener(tokens, cutting["max_length"], cutting["direction"])
+
+    def encode(texts: Sequence[Text]) -> list[Encoded]:
+        with one_call:
+            tokenizer.no_truncation()
+            kept = [shorter(text) for text in texts]
+            tokenizer.enable_truncation(**cutting)
+            rows = tokenizer.encode_batch_fast(kept)
+        return [(row.ids, row.type_ids) for row in rows]
+
+    return encode
