@@ -2,8 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from threading import Lock
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from jouleroute.backbones.loading import Model, has_fingerprint, load_model
 from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.sessions import Encoded
 from jouleroute.backbones.sources import ModelSpec
+from jouleroute.devices import choose_device
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
@@ -23,22 +27,31 @@ from jouleroute.models.graph_engine import GraphEngine
 from jouleroute.models.heads import Heads
 from jouleroute.text import Text
 
+_MPS = Lock()
+
+
+def _exclusive(device: str) -> AbstractContextManager[Any]:
+    """Two threads that use MPS at once can abort the process, so there they take turns."""
+    return _MPS if device == "mps" else nullcontext()
+
 
 class LiveEngine:
     def __init__(self, model: Model, heads: Heads, chunk_tokens: int | None):
         self.model, self.heads = model, heads
         self.arithmetic, self.layers = model.arithmetic, heads.layers
         self.chunk_tokens = chunk_tokens or default_chunk_tokens(model.backbone.device)
-        self._weight = torch.tensor(heads.weight, device=model.device)
-        self._bias = torch.tensor(heads.bias, device=model.device)
+        with _exclusive(model.device):
+            self._weight = torch.tensor(heads.weight, device=model.backbone.device)
+            self._bias = torch.tensor(heads.bias, device=model.backbone.device)
 
     def encode(self, texts: Sequence[Text]) -> list[Tokens]:
         return self.model.backbone.tokenize(texts)
 
     @torch.inference_mode()
     def run(self, inputs: list[Tokens], gate: Gate) -> Answers:
-        parts = windows(self.model.backbone, inputs, self.chunk_tokens)
-        logits, layers = zip(*(self._climb(live, gate) for live in parts))
+        with _exclusive(self.model.device):
+            parts = windows(self.model.backbone, inputs, self.chunk_tokens)
+            logits, layers = zip(*(self._climb(live, gate) for live in parts))
         return Answers(np.exp(log_probabilities(np.concatenate(logits))), np.concatenate(layers))
 
     def _climb(self, live: Live, gate: Gate) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +113,8 @@ def open_model(spec: ModelSpec, fingerprint: str | None, device: str, precision:
             f"This router's backbone is no longer in {spec.name}. Say where it is, with "
             "--model FOLDER or Router.load(..., model=FOLDER)."
         )
-    model = load_model(spec, device, precision)
+    with _exclusive(device := choose_device(device)):
+        model = load_model(spec, device, precision)
     if fingerprint is None or not has_fingerprint(model, fingerprint):
         raise JouleRouteError(
             f"{spec.name} has different weights, or a different tokenizer, from the model that "
