@@ -68,7 +68,10 @@ class Value:
         cls, function: Any, types: Any, args: Any, kwargs: Any = None
     ) -> "Value":
         if function not in _FUNCTIONS:
-            raise JouleRouteError(f"This model uses {function.__name__}, which cannot be exported.")
+            raise JouleRouteError(
+                f"This model uses {function.__name__}, which cannot be exported or run in int8. "
+                "Serve its router in float32, with `jouleroute route` or `Router.load`."
+            )
         return _FUNCTIONS[function](*args, **kwargs or {})
 
 
@@ -86,10 +89,9 @@ def int8_product(x: Value, integers: Any, scales: Any, bias: Any) -> Value:
     else:  # saves a pass over the widest matrix
         largest = graph("Max", graph("ReduceMax", x, axes=[1]), -x.floor)
     levels = graph("QuantizeLinear", x / largest, 1 / 127, np.uint8(128))
-    return (
-        graph("MatMulIntegerToFloat", levels, integers, largest, scales / 127.0, np.uint8(128))
-        + bias
-    )
+    # The operator's schema allows no scale for each row, so those are applied after it.
+    product = graph("MatMulIntegerToFloat", levels, integers, 1.0, scales / 127.0, np.uint8(128))
+    return product * largest + bias
 
 
 def _linear(x: Value, weight: Tensor, bias: Tensor | None = None) -> Value:
