@@ -7,6 +7,7 @@ import sys
 import warnings
 from copy import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -23,7 +24,8 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sessions import open_session
 from jouleroute.cli import main
 from jouleroute.exits.selection import Certificate, allowed_disagreements, grid
-from jouleroute.models import exit_graph, exporting
+from jouleroute.files import BUNDLED
+from jouleroute.models import exit_graph, exporting, graph_engine
 from jouleroute.models.graph_engine import GraphEngine
 from jouleroute.models.guarantee import Guarantee
 from jouleroute.models.live import LiveEngine
@@ -40,7 +42,7 @@ def home(tmp_path_factory):
     taught(folder / "model", "bert", Gate("entropy", 0.6), GUARANTEE).save(folder / "router")
     router = Router.load(folder / "router")
     router.export(folder / "float32")
-    router.export(folder / "int8", "int8", TEXTS + [text.upper() for text in TEXTS[:50]])
+    router.export(folder / "int8", "int8", TEXTS + TEXTS[:50])
     return folder
 
 
@@ -194,8 +196,12 @@ def test_int8_without_texts_is_uncertified_and_says_so(router, tmp_path):
         exported(["a refund"])
     assert config(tmp_path)["certified"] is False and config(tmp_path)["certificate"] is None
     assert "**Uncertified.**" in (tmp_path / "README.md").read_text()
-    with pytest.warns(UserWarning, match="takes 29 distinct texts, and there are 5"):
+    with pytest.warns(
+        UserWarning,
+    ) as said:
         assert router.export(tmp_path, "int8", TEXTS[:5] * 20).threshold == 0
+    why, remedy = (str(warning.message) for warning in said)
+    assert "29 independent rows to certify, and there are 5" in why and "more texts" in remedy
     assert config(tmp_path)["certified"] is False
 
 
@@ -215,11 +221,130 @@ def test_the_readmes_example_and_router_load_need_no_torch(home, router):
     light = "\nimport sys\nassert not {'torch', 'transformers', 'onnx'} & set(sys.modules)"
     command = [sys.executable, "-c", example + ours + light]
     result = subprocess.run(command, cwd=home / "float32", capture_output=True, text=True)
+    assert example.index('["ORT_DISABLE_TELEMETRY"] = "1"') < example.index("import onnxruntime")
     assert (result.returncode, result.stderr) == (0, "")
     first, second = router(["The first text.", "And a second, longer one."])
     for line, expected in zip(result.stdout.splitlines(), [first, second, second], strict=True):
         label, layer, confidence = line.split()
         assert (label, int(layer), float(confidence)) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "threshold", "differed"),
+    # Of 1,000 rows, a binomial test lets 0 differ at 0.4%, 12 at 2%, and 227 at 25%.
+    [(0.004, 0, 0), (0.02, 0.3, 5), (0.25, 0.9, 190)],
+)
+def test_a_tolerance_sets_the_graphs_own_threshold(
+    home, router, tmp_path, tolerance, threshold, differed
+):
+    assert main(["export", str(home / "router"), str(tmp_path), f"--tolerance={tolerance}"]) == 0
+    said = config(tmp_path)["certificate"]
+    assert (said["tolerance"], said["differed"]) == (tolerance, differed)
+    expected = router._answers(TEXTS, Gate("entropy", threshold)).layer
+    assert bare(tmp_path, TEXTS)[1].tolist() == expected.tolist()
+
+
+def test_a_tolerance_in_int8_is_certified_on_the_files_own_answers(home, router, tmp_path):
+    with pytest.raises(JouleRouteError, match="Nothing certifies.*--data FILE"):
+        exporting.export(router, tmp_path, "int8", None, 0.5)
+    with pytest.raises(JouleRouteError, match="between 0 and 1"):
+        exporting.export(router, tmp_path, "int8", TEXTS, 2)
+    exporting.export(router, tmp_path, "int8", TEXTS, 0.5)
+    full = router.answers(TEXTS, 0).probabilities.argmax(1)
+    said = config(tmp_path)
+    assert said["threshold"] > router.threshold and said["certificate"]["tolerance"] == 0.5
+    assert 0 < (bare(tmp_path, TEXTS)[0].argmax(1) != full).mean() < 0.5
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["node", "npm"])), reason="needs node and npm")
+def test_the_docs_node_example_answers_as_the_router_at_the_exported_tolerance(router, tmp_path):
+    docs = (BUNDLED / "docs" / "deploying.md").read_text()
+    (tmp_path / "classify.mjs").write_text(re.search("```js\n(.*?)```", docs, re.S)[1])
+    packages = re.search("`npm install (.*?)`", docs)[1].split()
+    # The install script only fetches GPU libraries.
+    install = ["npm", "install", "--prefix", ".", "--ignore-scripts", "--no-audit", *packages]
+    subprocess.run(install, cwd=tmp_path, check=True)
+    exporting.export(router, tmp_path / "served", "float32", None, 0.02)
+    texts = [*TEXTS[:30], " ".join(TEXTS), " a refund\n", ""]
+    printed = subprocess.check_output(["node", "classify.mjs", *texts], cwd=tmp_path, text=True)
+    shutil.rmtree(tmp_path / "node_modules")  # 300 MB, which pytest would keep
+    expected = router(texts, 0.3)
+    assert expected != router(texts)
+    for line, decision in zip(printed.splitlines(), expected, strict=True):
+        label, layer, confidence = line.split()
+        assert (label, int(layer), float(confidence)) == pytest.approx(decision, abs=1e-4)
+
+
+def test_a_tokenizer_that_reads_its_marks_as_letters_does_so_exported(tmp_path, monkeypatch):
+    made = tiny.tokenizer("bert")
+    made.save_pretrained(tmp_path / "words")
+    made = type(made).from_pretrained(tmp_path / "words", split_special_tokens=True)
+    monkeypatch.setattr(tiny, "tokenizer", lambda kind: made)
+    taught(tmp_path / "model", "bert", Gate("entropy", 0.6)).export(tmp_path / "x")
+    exported, text = Tokenizer.from_file(str(tmp_path / "x/tokenizer.json")), "was <s>10</s> <pad>"
+    assert exported.encode(text).ids == made(text).input_ids
+    assert made(text).input_ids.count(0) == 1
+
+
+def test_every_given_text_has_its_tokens_checked(router, tmp_path, monkeypatch):
+    stray = Tokenizer.from_str(exporting.portable_tokenizer(router._model.backbone))
+    stray.add_tokens(["zebra"])
+    monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: stray.to_str())
+    with pytest.raises(JouleRouteError, match="other tokens.*a zebra"):
+        router.export(tmp_path, texts=[*TEXTS, "a zebra"])
+
+
+def test_an_early_head_that_int8_upsets_is_left_to_the_certificate(tmp_path):
+    """As in MiniLM, the first token is nearly the same in every text until the top layer."""
+    model = tiny.build("bert")
+    with torch.no_grad():
+        for layer in model.encoder.layer[:-1]:
+            layer.attention.output.dense.weight *= 0.01
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiny, "build", lambda *_: model)
+        router = taught(tmp_path / "model", "bert", Gate("entropy", 1), GUARANTEE, pooling="first")
+    with pytest.raises(JouleRouteError, match="float32, or give --data FILE.*-p pooling mean"):
+        router.export(tmp_path / "x", "int8")
+    exported = router.export(tmp_path / "x", "int8", TEXTS)
+    full = router.answers(TEXTS, 0).probabilities.argmax(1)
+    assert config(tmp_path / "x")["certified"] and exported.threshold < router.threshold
+    assert (bare(tmp_path / "x", TEXTS)[0].argmax(1) != full).mean() < GUARANTEE.tolerance
+
+
+def test_the_int8_product_is_given_one_scale_for_its_input_as_its_schema_asks(home):
+    graph = onnx.load(home / "int8" / "model.onnx").graph
+    scalars = {tensor.name for tensor in graph.initializer if not tensor.dims}
+    scales = [node.input[2] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    assert len(scales) == 4 and scalars.issuperset(scales)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_export_cuts_a_long_text_rightly_without_reading_it_all(monkeypatch, side):
+    own, limit = tiny.tokenizer("bert"), 130
+    own.truncation_side, read = side, []
+    portable = exporting.portable_tokenizer(SimpleNamespace(tokenizer=own, max_tokens=limit))
+
+    class Watched:
+        def __init__(self, text):
+            self.real = Tokenizer.from_str(text)
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def encode(self, text, **options):
+            read.append(len(text))
+            return self.real.encode(text, **options)
+
+        def encode_batch_fast(self, texts):
+            read.extend(len("".join(text)) for text in texts)
+            return self.real.encode_batch_fast(texts)
+
+    monkeypatch.setattr("tokenizers.Tokenizer", SimpleNamespace(from_str=Watched))
+    encode, long = graph_engine.encoder(portable), " ".join(TEXTS * 3)
+    for text in (long, (long, "a fee"), ("a fee", long), (long[:9000], long[:3000])):
+        sides = [text] if isinstance(text, str) else text
+        assert encode([text])[0][0] == own(*sides, truncation=True, max_length=limit).input_ids
+    assert max(read) <= 9000 < len(long) / 4
 
 
 def test_the_exported_tokenizer_cleans_as_the_router_does(home, router):
@@ -233,11 +358,11 @@ def test_an_export_that_differs_from_its_router_is_not_kept(router, tmp_path, mo
     for precision in ("float32", "int8"):
         with pytest.raises(JouleRouteError, match="failed its check.*probabilities differ"):
             router.export(tmp_path / "x", precision)
-    uncut = router._model.backbone.tokenizer.backend_tokenizer
-    uncut.no_truncation()
-    text = uncut.to_str()
+    uncleaning = router._model.backbone.tokenizer.backend_tokenizer
+    uncleaning.enable_truncation(router._model.backbone.max_tokens)
+    text = uncleaning.to_str()
     monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: text)
-    with pytest.raises(JouleRouteError, match="other tokens"):
+    with pytest.raises(JouleRouteError, match="other tokens.*'Cafe.*Serve the router itself"):
         router.export(tmp_path / "x")
     assert not (tmp_path / "x").exists()
 

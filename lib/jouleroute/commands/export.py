@@ -16,6 +16,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
     add("router", metavar="ROUTER", type=Path)
     add("folder", metavar="DIR", type=Path)
     add("--precision", default="float32", choices=("float32", "int8"), help="default float32")
+    add("--tolerance", type=float, metavar="SHARE", help="use the threshold certified for this")
     add("--data", metavar="FILE", help="texts to certify the file on (default: the run's, in int8)")
     add("--model", metavar="FOLDER", help="where the backbone is, if it has moved")
     add_data_flags(add)
@@ -23,7 +24,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
 
 def export(arguments: Any) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
-    from jouleroute.models import saved
+    from jouleroute.models import exporting, saved
     from jouleroute.models.router import Router
 
     if not arguments.data and (
@@ -31,12 +32,13 @@ def export(arguments: Any) -> None:
     ):
         raise JouleRouteError("The columns and the encoding describe --data, which was not given.")
     router, texts = Router.load(arguments.router, arguments.model, device="cpu"), None
+    folder = arguments.folder.expanduser()
     if arguments.data:
         texts = [text for batch in read_texts(arguments.data, arguments, router) for text in batch]
     elif arguments.precision == "int8" and router._guarantee:
         texts = certifying_texts(arguments.router)
-    router.export(arguments.folder, arguments.precision, texts)
-    config = read_json(arguments.folder.expanduser() / saved.EXPORT)
+    exporting.export(router, folder, arguments.precision, texts, arguments.tolerance)
+    config = read_json(folder / saved.EXPORT)
     shown = {key: config[key] for key in ("gate", "threshold", "certified", "certificate")}
     print(json.dumps({"folder": str(arguments.folder), "precision": arguments.precision} | shown))
 

@@ -15,7 +15,6 @@ from jouleroute.backbones.loading import Model
 from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.backbones.traced_rows import TracedRows
 from jouleroute.backbones.tracing import Value
-from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.models.heads import Heads
 
@@ -41,8 +40,7 @@ def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
 def trace(
     model: Model, heads: Heads, gate: Gate, graph: Graph, classes: int, pairs: bool
 ) -> onnx.ModelProto:
-    if reason := obstacle(model, heads, gate):
-        raise JouleRouteError(f"This router cannot be exported: {reason}.")
+    """The graph of a router that has no `obstacle`."""
     backbone: Any = model.backbone  # it is given values of the graph in place of tensors
     ids, mask = (graph.input(n, "i8", ["rows", "tokens"]) for n in ("input_ids", "attention_mask"))
     types = graph.input("token_type_ids", "i8", ["rows", "tokens"]) if pairs else None

@@ -1,6 +1,9 @@
 """The files of an export: the graph, its tokenizer, its config.json and a README."""
 
 import os
+import shutil
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +11,13 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from jouleroute.errors import JouleRouteError
+from jouleroute.files import file_hash, read_json
 from jouleroute.models import saved
 from jouleroute.models.router import Router
 
 FILES = [saved.EXPORT, saved.GRAPH, saved.TOKENIZER, saved.README]
+EXPORTED = "exported"  # in a run folder: the routers that were exported, which no run replaces
 
 _README = """\
 # An early-exit text classifier
@@ -28,6 +34,9 @@ the same file, but its calls have other names.)
 
 ```python
 import json
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use to its maker
 
 import numpy as np
 import onnxruntime
@@ -50,8 +59,9 @@ for shares, layer in zip(probabilities, layers):
     print(labels[str(shares.argmax())], layer, shares.max())
 ```
 
-Strip white space from the ends of each text. Sort many texts by length, and send about 1,000 tokens
-at a time. An answer does not depend on the other rows in its batch.
+Strip white space from the ends of each text. The tokenizer reads all of a text before it cuts, so
+shorten a very long one first. Sort many texts by length, and send about 1,000 tokens at a time. An
+answer does not depend on the other rows in its batch.
 
 | | Name | Type and shape |
 | --- | --- | --- |
@@ -59,6 +69,8 @@ at a time. An answer does not depend on the other rows in its batch.
 | In, optional | `threshold` | float32 scalar for the {kind} gate; {threshold:g} by default |
 | Out | `probabilities` | float32 (rows, classes), from the head that answered |
 | Out | `layer` | int64 (rows), from 1 |
+
+onnxruntime-node ignores `threshold`. To change the default, export again with `--tolerance SHARE`.
 """
 _CERTIFIED = """\
 **Certified** against {against}. With {confidence:.0%} confidence, at most {percent:g}% of its
@@ -88,6 +100,18 @@ def write_again(router: Router, folder: Path) -> None:
     tokenizer = (source / saved.TOKENIZER).read_text(encoding="utf-8")
     with saved.replacing(folder, saved.EXPORT) as scratch:
         write(scratch, onnx.load(source / saved.GRAPH), tokenizer, export)
+
+
+def lasting_copy(router: Path) -> Path:
+    """A copy of a run's router that running again leaves alone, or else the router's own folder."""
+    run = router.parent
+    kept = run / EXPORTED / f"{router.name}-{file_hash(router / saved.ROUTER)[:12]}"
+    with suppress(JouleRouteError, OSError):  # it is in no run, or the run cannot be written to
+        if "stages" in read_json(run / "manifest.json") and not kept.exists():
+            kept.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".saving-", dir=kept.parent) as scratch:
+                shutil.copytree(router, Path(scratch, "router")).rename(kept)
+    return kept if kept.exists() else router
 
 
 def path_from(folder: Path, target: Path) -> str:

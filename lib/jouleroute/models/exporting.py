@@ -1,12 +1,12 @@
 """Export a router: trace it, check the graph against it, certify the graph, then keep it."""
 
+import json
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers
 
 from jouleroute.backbones.linear import INT8
@@ -14,68 +14,95 @@ from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
 from jouleroute.files import file_hash
-from jouleroute.models import certifying, exit_graph, export_folder, saved
+from jouleroute.models import certifying, exit_graph, export_check, export_folder, saved
 from jouleroute.models.graph_engine import GraphEngine, encoder
 from jouleroute.models.guarantee import Guarantee
 from jouleroute.models.router import Router
-from jouleroute.text import Text, clean
+from jouleroute.text import Text
 
 MOST_BYTES = 2**31  # protobuf's limit
-CHECKED_TEXTS = 48
-_PROBES = (
-    *("", "Fine.", "Why was I charged twice for the same order?", "It is not bad, but too long."),
-    *(" Cafe\u0301\u00a0№ 42,\r\n東京 🙂\n", "I would like to know what happens next, please."),
-)
 
 
-def export(router: Router, folder: Path, precision: str, texts: Iterable[Text] | None) -> None:
-    if precision not in ("float32", "int8"):
-        raise JouleRouteError(f"An export is in float32 or int8, not {precision}.")
-    if not (router._model and router._heads):
-        kind = "already an export" if router._export else "TF-IDF, which has no layers to export"
-        raise JouleRouteError(f"This router is {kind}.")
-    if reason := exit_graph.obstacle(router._model, router._heads, router._gate):
-        raise JouleRouteError(f"This router cannot be exported: {reason}.")
+def export(
+    router: Router,
+    folder: Path,
+    precision: str,
+    texts: Iterable[Text] | None,
+    tolerance: float | None = None,
+) -> None:
+    _require_possible(router, precision, texts is not None, tolerance)
+    assert router._model
     saved.require_room(folder, saved.EXPORT, export_folder.FILES)
     tokenizer, source = portable_tokenizer(router._model.backbone), router._folder
+    # A rival from an earlier release holds no reference, and finds one only where it lies.
+    movable = bool(router._guarantee) or not certifying.is_rival(router)
     kept = None if texts is None else certifying.distinct(router, texts)
     pairs = bool(kept and not isinstance(kept[0], str)) if router.pairs is None else router.pairs
 
     router, int8 = certifying.in_float32(router, "cpu"), precision == "int8"
     assert router._model and router._heads
-    gate, arithmetic = (
-        replace(router._gate, threshold=router.threshold),
-        INT8 if int8 else "float32",
-    )
+    gate = replace(router._gate, threshold=router.threshold)
+    if tolerance is not None and not kept:
+        gate = router._gate_for(None, tolerance, None)
+    arithmetic = INT8 if int8 else "float32"
     traced = (router._model, router._heads, gate, Graph(int8, int8), len(router.classes), pairs)
     graph, layers = exit_graph.trace(*traced), router._heads.layers
     if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > 0.99 * MOST_BYTES:
-        advice = "" if int8 else " Export it with --precision int8."
+        advice = export_check.UNEXPORTED if int8 else "Export it with --precision int8"
         raise JouleRouteError(
-            f"This model is too large for one ONNX file, which holds 2 GB.{advice}"
+            f"This model is too large for one ONNX file, which holds 2 GB. {advice}."
         )
     engine = GraphEngine(graph.SerializeToString(), encoder(tokenizer), arithmetic, layers)
     exported = Router._around(engine, router.classes, gate, router._guarantee, pairs)
-    check(router, exported, kept or [])
+    _check(router, exported, kept or [])
 
-    guarantee, gate = _guarantee(router, exported, kept)
+    guarantee, gate = _guarantee(router, exported, kept, tolerance)
     back: tuple[str | None, str | None] = (None, None)
     if source:
+        source = export_folder.lasting_copy(source) if movable else source
         back = (export_folder.path_from(folder, source), file_hash(source / saved.ROUTER))
     about = saved.Export(router.classes, gate, guarantee, pairs, arithmetic, layers, *back)
     with saved.replacing(folder, saved.EXPORT) as scratch:
         export_folder.write(scratch, graph, tokenizer, about)
 
 
+def _require_possible(
+    router: Router, precision: str, has_texts: bool, tolerance: float | None
+) -> None:
+    if precision not in ("float32", "int8"):
+        raise JouleRouteError(f"An export is in float32 or int8, not {precision}.")
+    if router._export:
+        raise JouleRouteError("This router is already an export. Export the one that it came from.")
+    if not (router._model and router._heads):
+        _refuse("it is TF-IDF, which has no layers")
+    if reason := exit_graph.obstacle(router._model, router._heads, router._gate):
+        _refuse(reason)
+    if tolerance is None:
+        return
+    if not 0 < tolerance < 1:
+        raise JouleRouteError(f"A tolerance is a share between 0 and 1, not {tolerance}.")
+    counted = router._guarantee and "float32" in router._guarantee.certificates
+    if not (has_texts or (counted and precision == "float32")):
+        raise JouleRouteError(
+            f"Nothing certifies a tolerance for this export in {precision}. Give unlabelled texts "
+            "like those that it will meet (--data FILE)."
+        )
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise JouleRouteError(f"This router cannot be exported: {reason}. {export_check.UNEXPORTED}.")
+
+
 def portable_tokenizer(backbone: Any) -> str:
     """The model's tokenizer as JSON, set to clean, cut and pad as a router does."""
     own = backbone.tokenizer
     if not own.is_fast:
-        raise JouleRouteError(
-            f"This router cannot be exported: its tokenizer, {type(own).__name__}, is Python code "
-            "that has no tokenizer.json."
-        )
-    tokenizer = Tokenizer.from_str(own.backend_tokenizer.to_str())
+        _refuse(f"its tokenizer, {type(own).__name__}, is Python code that has no tokenizer.json")
+    content = json.loads(own.backend_tokenizer.to_str())
+    if own.split_special_tokens:
+        # tokenizer.json has no such setting, but reads a mark that it does not list as letters.
+        content["added_tokens"] = [one for one in content["added_tokens"] if not one["special"]]
+    tokenizer = Tokenizer.from_str(json.dumps(content))
     steps = [
         normalizers.Replace("\0", ""),
         normalizers.Replace(Regex("\r\n?"), "\n"),
@@ -88,63 +115,39 @@ def portable_tokenizer(backbone: Any) -> str:
     return tokenizer.to_str()
 
 
-def check(router: Router, exported: Router, texts: list[Text]) -> None:
-    """Refuse a graph that tokenises or answers unlike the router, or by its neighbours."""
+def _check(router: Router, exported: Router, texts: list[Text]) -> None:
     backbone = router._model and router._model.backbone
-    assert backbone
-    probes: list[Text] = [*_PROBES, " ".join(f"word {n}" for n in range(backbone.max_tokens))]
-    if exported.pairs:
-        probes = [(str(first), str(second)) for first, second in zip(probes, probes[::-1])]
-    sample = [clean(text) for text in probes] + texts[:CHECKED_TEXTS]
-    ours, theirs = backbone.tokenize(sample), exported._engine.encode(sample)
-    if [row.ids for row in ours] != [ids for ids, _ in theirs]:
-        _refuse("its tokenizer.json gives other tokens than the model's tokenizer")
-    thresholds = certifying.thresholds_of(router)
-    for threshold in {thresholds[0], exported.threshold, thresholds[-1]}:
-        gate = replace(router._gate, threshold=threshold)
-        expected, found = router._answers(sample, gate), exported._answers(sample, gate)
-        same = expected.layer == found.layer
-        gaps = np.abs(expected.probabilities - found.probabilities).max(1)
-        # In float32, one text may lie on the threshold. int8 moves every probability a little,
-        # so here it has only to be the same model: how often it differs is for its certificate.
-        if exported._engine.arithmetic == "float32":
-            close = (~same).sum() <= 1 and gaps[same].max() < 1e-3
-        else:
-            close = same.mean() >= 0.5 and np.median(gaps[same]) < 0.1
-        if not close:
-            _refuse(
-                f"at threshold {threshold:g}, its probabilities differ by up to {gaps.max():.2g}"
-            )
-        alone = [exported._answers([text], gate).probabilities[0] for text in sample[:12]]
-        if not np.allclose(alone, found.probabilities[:12], atol=1e-4):
-            _refuse("a text gets another answer alone than in a batch")
-
-
-def _refuse(fault: str) -> None:
-    raise JouleRouteError(
-        f"The export failed its check against the router, and was not kept: {fault}."
-    )
+    probes = export_check.probes(backbone, bool(exported.pairs))
+    export_check.tokens(backbone, exported, probes + texts)
+    full_depth, *looser = certifying.thresholds_of(router)
+    thresholds = [full_depth, exported.threshold, *looser[-1:]]
+    if exported._engine.arithmetic != "float32":
+        # Rounding can move an early head far. That matters only at a threshold that ships, and
+        # given texts, the certificate chooses one by counting the int8 file's own answers.
+        thresholds = thresholds[: 1 if texts else 2]
+    sample = probes + texts[: export_check.CHECKED_TEXTS]
+    export_check.answers(router, exported, sample, thresholds)
 
 
 def _guarantee(
-    router: Router, exported: Router, texts: list[Text] | None
+    router: Router, exported: Router, texts: list[Text] | None, asked: float | None
 ) -> tuple[Guarantee | None, Gate]:
     held, gate, arithmetic = router._guarantee, exported._gate, exported._engine.arithmetic
-    tolerance = held.tolerance if held else certifying.DEFAULT_TOLERANCE
+    tolerance = asked or (held.tolerance if held else certifying.DEFAULT_TOLERANCE)
     if texts:
         reference = certifying.reference_for(router)
         assert reference
         expected = certifying.at_full_depth(reference, texts)
-        # A router's threshold may be strict on purpose, so its export's is no looser.
-        stood_still = router.threshold == certifying.thresholds_of(router)[0]
-        return certifying.certify(exported, texts, expected, tolerance, loosen=stood_still)
-    if held:  # only float32's counts are of this file's arithmetic
+        # A router's threshold may be strict on purpose, so unasked, its export's is no looser.
+        loosen = bool(asked) or router.threshold == certifying.thresholds_of(router)[0]
+        held, gate = certifying.certify(exported, texts, expected, tolerance, loosen)
+    elif held:  # only float32's counts are of this file's arithmetic
         counts = {k: v for k, v in held.certificates.items() if k == arithmetic == "float32"}
-        held = replace(held, certificates=counts, thresholds={})
+        held = replace(held, tolerance=tolerance, certificates=counts, thresholds={})
     if not (held and held.covers(gate, arithmetic, tolerance)):
-        warnings.warn(
-            "This export is uncertified. To certify it, give unlabelled texts like those that it "
-            "will meet (--data FILE).",
-            stacklevel=4,
-        )
+        ways = "give unlabelled texts like those that it will meet (--data FILE)"
+        if texts:
+            ways = "give more texts (--data FILE) or a larger --tolerance"
+            ways += "" if arithmetic == "float32" else ", or use --precision float32"
+        warnings.warn(f"This export is uncertified. To certify it, {ways}.", stacklevel=4)
     return held, gate
