@@ -1,8 +1,10 @@
 """The `run` script, downloads, Quarto and devices, against stand-ins and local servers."""
 
+import os
 import platform
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -114,6 +116,7 @@ def test_windows_is_sent_to_wsl(checkout, monkeypatch):
 
 
 def test_a_gpu_on_which_cuda_cannot_start_leaves_the_cpu(monkeypatch):
+    monkeypatch.setattr(devices, "_gpu_opened_by", None)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -123,6 +126,19 @@ def test_a_gpu_on_which_cuda_cannot_start_leaves_the_cpu(monkeypatch):
         devices.choose_device("cuda:0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert devices.choose_device() == "cuda"
+
+
+def test_a_second_gpu_is_the_one_that_is_named_and_waited_for(monkeypatch):
+    waited = []
+    monkeypatch.setattr(devices, "_gpu_opened_by", None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", {"cuda:1": "second"}.get)
+    monkeypatch.setattr(torch.cuda, "synchronize", waited.append)
+    devices.synchronise(device := devices.choose_device("cuda:1"))
+    assert (waited, devices.hardware(device)["gpu"]) == (["cuda:1"], "second")
+    with pytest.raises(JouleRouteError, match="no device 'cuda:2'"):
+        devices.choose_device("cuda:2")
 
 
 @pytest.fixture
@@ -183,18 +199,57 @@ def test_a_failed_connection_shows_its_cause(serve):
                 network.download(f"http://127.0.0.1:{closed.getsockname()[1]}")
 
 
-def test_quarto_is_pinned_and_each_installers_error_is_shown(tmp_path, monkeypatch):
-    errors = {"micromamba": "cannot solve", "python": "ValueError: no archive\nhint: see above"}
-    for name, error in errors.items():
-        script = f'#!/bin/sh\necho "$@" >> "{tmp_path}/calls"\necho "{error}" >&2\nexit 1\n'
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
+@pytest.fixture
+def program(tmp_path, monkeypatch):
+    """Put a shell script on a PATH that holds nothing else. The one named `python` is ours."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     monkeypatch.setattr(quarto, "_install", quarto._install.__wrapped__)
-    causes = "quarto.org.*\nconda-forge: cannot solve\nPyPI: ValueError: no archive$"
+
+    def program(name, script):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/{name}.calls"\n{script}')
+        (tmp_path / name).chmod(0o755)
+        return tmp_path / f"{name}.calls"
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("ValueError: no archive", "ValueError: no archive$"),
+        ("Error downloading Quarto: timed out\nValueError: nothing to open", "Quarto: timed out$"),
+        (
+            "Error downloading Quarto: <urlopen error [SSL: CERTIFICATE_VERIFY_FAILED]>",
+            "Install Certificates.command",
+        ),
+    ],
+)
+def test_quarto_is_pinned_and_each_installers_error_is_shown(program, capsys, said, cause):
+    conda = program("micromamba", "echo cannot solve >&2; exit 1")
+    pip = program("python", f'echo "{said}\nhint: see above" >&2; exit 1')
+    causes = f"quarto.org.*\nconda-forge: cannot solve\nPyPI: .*{cause}"
     with pytest.raises(JouleRouteError, match=causes):
         quarto.command()
-    conda, pip = (tmp_path / "calls").read_text().splitlines()
-    assert conda.endswith(f"conda-forge quarto={quarto.VERSION}")
-    assert pip.endswith(f"quarto-cli=={quarto.VERSION}")
+    assert "That failed (cannot solve). Getting Quarto from PyPI" in capsys.readouterr().err
+    assert conda.read_text().endswith(f"conda-forge quarto={quarto.VERSION}\n")
+    assert pip.read_text().endswith(f"quarto-cli=={quarto.VERSION}\n")
+
+
+@pytest.mark.parametrize(("version", "used"), [("1.6.43", False), ("1.7.30", True), ("1.10", True)])
+def test_a_quarto_too_old_for_the_pdf_gives_way_to_ours(program, tmp_path, capsys, version, used):
+    program("quarto", f"echo {version}")
+    program("ours", f"echo {quarto.VERSION}")
+    mkdir, cp = (shutil.which(name, path=os.defpath) for name in ("mkdir", "cp"))
+    program("micromamba", f'{mkdir} -p "$5/bin"; {cp} "{tmp_path}/ours" "$5/bin/quarto"')
+    assert quarto.version(quarto.command()) == (version if used else quarto.VERSION)
+    assert ("is 1.6.43, but the PDF needs 1.7" in capsys.readouterr().err) != used
+
+
+def test_a_python_with_no_certificates_is_lent_some_to_get_quarto(program, tmp_path, monkeypatch):
+    for variable in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path / "absent"))
+    program("python", f'echo "$SSL_CERT_FILE" > "{tmp_path}/trusted"; exit 1')
+    with pytest.raises(JouleRouteError):
+        quarto.command()
+    assert ssl.create_default_context(cafile=(tmp_path / "trusted").read_text()[:-1]).get_ca_certs()

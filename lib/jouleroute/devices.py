@@ -10,12 +10,29 @@ from typing import Any
 from jouleroute.errors import JouleRouteError
 
 NEEDS_WSL = "JouleRoute runs on Linux and macOS. On Windows, use WSL: `wsl --install`."
+FORKED = (
+    "This process was forked from one that had opened the GPU, so it cannot use it. "
+    "For a GPU in workers, start them with the `spawn` method."
+)
+_gpu_opened_by: int | None = None  # a process id, which a forked child inherits
+
+
+def forked_from_gpu() -> bool:
+    """Neither CUDA nor MPS works in a child forked after its parent had opened the device."""
+    return _gpu_opened_by not in (None, os.getpid())
 
 
 def choose_device(wanted: str = "auto") -> str:
     """MPS, then CUDA, then CPU, unless one is named."""
     import torch
 
+    global _gpu_opened_by
+    if forked_from_gpu():
+        if wanted not in ("auto", "cpu"):
+            raise JouleRouteError(FORKED)
+        if wanted == "auto":
+            warnings.warn(f"{FORKED} Using the CPU.", stacklevel=2)
+        return "cpu"
     present = ["mps"] if torch.backends.mps.is_available() else []
     # The count comes from NVML, which also sees a GPU whose driver is too old for CUDA to start.
     if (count := torch.cuda.device_count()) and torch.cuda.is_available():
@@ -28,6 +45,8 @@ def choose_device(wanted: str = "auto") -> str:
         if wanted.startswith("cuda"):
             raise JouleRouteError(why)
         warnings.warn(f"{why} Using the CPU.", stacklevel=2)
+    if present:
+        _gpu_opened_by = os.getpid()
     present.append("cpu")
     if wanted != "auto" and wanted not in present:
         raise JouleRouteError(f"There is no device {wanted!r} here. Choose {', '.join(present)}.")

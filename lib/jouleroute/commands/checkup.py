@@ -46,7 +46,7 @@ def _device() -> str:
 def _quarto() -> str:
     if found := quarto.find():
         return f"Version {quarto.version(found)}."
-    return f"Not installed; a run will try conda-forge, then PyPI. If both fail: {quarto.ADVICE}"
+    return f"{quarto.lack()}; a run will try conda-forge, then PyPI. If both fail: {quarto.ADVICE}"
 
 
 def _data(load: Callable[[], Task]) -> str:

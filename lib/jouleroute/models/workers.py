@@ -1,10 +1,12 @@
 """Send a router to another process: its settings travel, and its weights are loaded there."""
 
+import os
 import pickle
 import sys
 from functools import lru_cache
 from typing import Any
 
+from jouleroute.devices import forked_from_gpu
 from jouleroute.errors import JouleRouteError
 from jouleroute.models import saved
 from jouleroute.models.graph_engine import open_export
@@ -25,13 +27,21 @@ def pack(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack(state: dict[str, Any]) -> dict[str, Any]:
-    recipe = state.pop("recipe", None)
+    if not (recipe := state.pop("recipe", None)):
+        return state
     # Workers share the cores, and threads that spin while they wait would slow all of them.
-    return state | _follow(recipe, 1 if _in_worker() else None) if recipe else state
+    state |= _follow(recipe, 1 if _in_worker() else None, os.getpid())
+    sent, now = state.pop("sent_in", None), state["_engine"].arithmetic
+    thresholds = state["_guarantee"].thresholds if state["_guarantee"] else {}
+    if sent != now and state["threshold"] == thresholds.get(sent):
+        # Each arithmetic has its own certified threshold.
+        state["threshold"] = thresholds.get(now, state["_gate"].threshold)
+    return state
 
 
 @lru_cache(maxsize=2)  # joblib sends the router again with every task
-def _follow(recipe: bytes, threads: int | None) -> dict[str, Any]:
+def _follow(recipe: bytes, threads: int | None, process: int) -> dict[str, Any]:
+    """`process` keeps a forked child from finding its parent's model in the cache."""
     opener, *arguments = pickle.loads(recipe)
     return opener(threads, *arguments)
 
@@ -51,8 +61,12 @@ def _open_live(
 
     if threads:  # this also keeps a forked process out of its parent's OpenMP pool, which hangs
         torch.set_num_threads(threads)
-    model = open_model(spec, fingerprint, device, arithmetic.partition("-")[0])
-    return {"_model": model, "_engine": engine_for(model, *rest)}
+    precision = arithmetic.partition("-")[0]
+    if device != "cpu" and forked_from_gpu():
+        # An error while unpickling would hang a pool. `auto` warns, and takes the CPU.
+        device, precision = "auto", "float32"
+    model = open_model(spec, fingerprint, device, precision)
+    return {"_model": model, "_engine": engine_for(model, *rest), "sent_in": arithmetic}
 
 
 def _in_worker() -> bool:
