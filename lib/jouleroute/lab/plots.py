@@ -1,15 +1,18 @@
 """One look for every figure. `curve` and `frontier` serve notebooks of the first release."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.font_manager import get_font_names
+from matplotlib.font_manager import FontProperties, fontManager, get_font_names
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from jouleroute.lab import fonts
 from jouleroute.lab.display import MODELS, UNITS
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -59,6 +62,17 @@ def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any)
 def legend(ax: Axes, columns: int = 3) -> None:
     """Put the legend of `ax` above its figure, clear of the data. About 60 letters fit a line."""
     ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=columns)
+
+
+def legible(labels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A user's labels, with a code point for any letter that no font has, and their fonts."""
+    families = ["DejaVu Sans"]
+    files, code_points = fonts.search("".join(labels), families[0])
+    for file in files:
+        with suppress(RuntimeError):  # a font of pictures, which cannot be scaled
+            fontManager.addfont(file)  # Matplotlib's own list may be older than the font
+            families.append(FontProperties(fname=file).get_name())
+    return [label.translate(str.maketrans(code_points)) for label in labels], families
 
 
 def percent_axis(ax: Axes, label: str) -> None:
