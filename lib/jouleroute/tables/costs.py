@@ -22,7 +22,8 @@ from jouleroute.tables.timings import (
 
 FULL = "full depth"
 BUSY_ENOUGH = 0.8
-SENSORS_AGREE = 0.05  # A GPU's counter is up to a tenth of a second late at each edge of a window.
+# One sound GPU's two sensors differed by up to 4%, and its counter is late at a window's edges.
+SENSORS_AGREE = 0.1
 SENSOR_CHECK = "Counter against power"
 # What notebook 03 measures, then notebook 06 and the benchmark.
 _OWN_MEASUREMENTS = ("depths", "live", "discarded")
