@@ -6,16 +6,19 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 
 from jouleroute.data.own import describe, load
 from jouleroute.errors import JouleRouteError
+from tiny import word
 
 OUTPUTS = ["LABEL_0", "LABEL_1"]
 
 
 def table(labels, prefix="text"):
     labels = list(labels)
-    return pd.DataFrame({"text": [f"{prefix} {i}" for i in range(len(labels))], "label": labels})
+    texts = [f"{prefix} {word(i)}" for i in range(len(labels))]
+    return pd.DataFrame({"text": texts, "label": labels})
 
 
 def counts(task, name):
@@ -26,26 +29,45 @@ def class_of_first_row(task):
     return next(rows.labels[0] for rows in task.splits.values() if rows.ids[0] == 0)
 
 
-def test_the_split_is_stratified_and_seeded():
-    data = table("b" * 800 + "a" * 200)
+def where(task):
+    return {text: name for name, rows in task.splits.items() for text in rows.texts}
+
+
+def test_each_class_is_shared_out_by_the_seed():
+    data = table("b" * 4000 + "a" * 1000)
     task = load(data)
     assert task.classes == ["a", "b"]
-    assert {name: counts(task, name) for name in task.splits} == {
-        "train": {"a": 120, "b": 480},
-        "tune": {"a": 20, "b": 80},
-        "certify": {"a": 30, "b": 120},
-        "report": {"a": 30, "b": 120},
-    }
+    for name, share in zip(task.splits, (0.6, 0.1, 0.15, 0.15)):
+        for label, rows in (("a", 1000), ("b", 4000)):
+            assert binomtest(counts(task, name)[label], rows, share).pvalue > 0.001
     tune = task.splits["tune"]
     assert tune.texts == data.text[tune.ids].tolist()
     assert tune.texts == load(data).splits["tune"].texts != load(data, seed=1).splits["tune"].texts
 
 
-def test_many_small_classes_keep_the_shares():
-    task = load(table([f"class {i % 200}" for i in range(1000)] + ["single"]))
-    assert len(counts(task, "train")) == task.notes["rare_classes"] == 201
+def test_the_split_is_the_same_in_every_release():
+    """Stored runs depend on it. The parts are those that sha256sum gives for "0 texta" and on."""
+    found = where(load(table("ab" * 50)))
+    assert (
+        " ".join(found[f"text {letter}"] for letter in "abcdefghij")
+        == "train train train train train train train train train train"
+    )
+
+
+def test_a_row_keeps_its_split_as_the_file_grows_is_reordered_or_gains_a_class():
+    before = table("bc" * 200)
+    before = pd.concat([before, before.assign(text=before.text + " 1!")])
+    old = where(load(before))
+    assert where(load(before.sample(frac=1, random_state=0))) == old
+    grown = pd.concat([table("a" * 60, "new"), before, table("cb" * 150, "more")])
+    assert old.items() <= where(load(grown.sample(frac=1, random_state=0))).items()
+
+
+def test_every_small_class_gets_a_training_row():
+    task = load(table([f"class {i % 200}" for i in range(1000)] + list("abcdefghij")))
+    assert len(counts(task, "train")) == task.notes["rare_classes"] == 210
     assert [len(rows) for rows in task.splits.values()] == pytest.approx(
-        [600, 100, 150, 150], abs=3
+        [610, 100, 150, 150], abs=35
     )
 
 
@@ -53,7 +75,7 @@ def test_many_small_classes_keep_the_shares():
 def test_no_text_is_on_two_sides_and_no_split_is_empty(seed):
     rng = np.random.default_rng(seed)
     spellings = ["text {}", "TEXT  {}", " Text\t{} "]
-    texts = [rng.choice(spellings).format(i) for i in [*range(22), *rng.zipf(1.5, 60) % 22]]
+    texts = [rng.choice(spellings).format(word(i)) for i in [*range(22), *rng.zipf(1.5, 60) % 22]]
     data = pd.DataFrame({"text": texts, "label": rng.zipf(2, len(texts)) % 12})
     task = load(data, seed=seed, shares=(0.97, 0.01, 0.01, 0.01))
     sides = [{text.split()[1] for text in rows.texts} for rows in task.splits.values()]
@@ -67,7 +89,7 @@ def test_no_text_is_on_two_sides_and_no_split_is_empty(seed):
 
 
 def test_every_row_is_accounted_for():
-    extra = [(" ", "a"), (None, None), ("lost", ""), ("TEXT 0", "a"), ("Test  1", "b")]
+    extra = [(" ", "a"), (None, None), ("lost", ""), ("TEXT a", "a"), ("Test  b 2", "b")]
     data = pd.concat([table("ab" * 85), pd.DataFrame(extra, columns=["text", "label"])])
     test = table("abab", "test").rename(columns={"text": "body"}).iloc[[0, 1, 2, 3, 3, 3]]
     task = load(data, test_data=test)
@@ -78,6 +100,7 @@ def test_every_row_is_accounted_for():
         "rows_above_header": 0,
         "rows_without_text": 2,
         "rows_without_label": 1,
+        "independent_rows": 174,
         "repeated_texts": 3,
         "copies_set_aside": 2,
         "rows_also_in_test": 1,
@@ -86,12 +109,13 @@ def test_every_row_is_accounted_for():
     }
     assert describe(task.notes) == (
         "Read 181 rows: text from column 'text', label from column 'label'. In the test data: "
-        "text from column 'body', label from column 'label'. Set aside: 2 without a text, "
-        "1 without a label, 1 also in the test data, 2 repeating a held-out text."
+        "text from column 'body', label from column 'label'. They count as 174 independent rows. "
+        "Set aside: 2 without a text, 1 without a label, 1 related to the test data, 2 related to "
+        "a held-out row."
     )
     assert describe({"rows_read": 181}) == ""
-    assert task.splits["report"].texts == [f"test {i}" for i in range(4)]
-    assert [len(rows) for rows in task.splits.values()] == pytest.approx([121, 20, 30, 4], abs=1)
+    assert task.splits["report"].texts == [f"test {word(i)}" for i in range(4)]
+    assert [len(rows) for rows in task.splits.values()] == pytest.approx([121, 20, 30, 4], abs=12)
     assert list(task.hashes) == ["data", "test_data"]
     assert task.hashes["data"] != load(data.replace("a", "c")).hashes["data"]
 
@@ -138,7 +162,7 @@ def test_a_fine_tuned_model_needs_no_labels():
         ("a" * 30, {}, "only one class"),
         ("ab" * 4, {}, "Too few rows"),
         (range(100, 130), {}, "Too few rows"),
-        ("ab" * 15, {"test_data": table("ab" * 15)}, "30 rows also in the test data"),
+        ("ab" * 15, {"test_data": table("ab" * 15)}, "30 rows related to the test data"),
         ("ab" * 15, {"test_data": table("ab", "test")[["text"]]}, "--test-data has no labels"),
         ("ab" * 15, {"label_column": "none"}, "fine-tuned classifier as --model"),
         ("ab" * 15, {"label_column": "team"}, "no column 'team'.*'text', 'label'"),

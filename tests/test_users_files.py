@@ -54,6 +54,7 @@ def test_braces_in_a_name_run_and_a_second_file_of_that_name_gets_its_own_folder
         and (run.folder / "notebooks/01_features.ipynb").exists()
     )
     read = "Read 60 rows: text from column 'text', label from column 'label'."
+    read += " They count as 60 independent rows."
     assert read in capfd.readouterr().err and run.manifest["data"]["task"]["read"] == read
     folders = [str(settle(None, None, {"data": data}, False)[0]) for data in (first, second)]
     assert folders == ["runs/export{1}", "runs/export{1}-2"]

@@ -16,8 +16,8 @@ from jouleroute.devices import choose_device, hardware
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import BUNDLED, content_hash, read_json
 from jouleroute.report import quarto
-from jouleroute.study import branching, inputs, provenance, undoing
-from jouleroute.study.folder import is_executed_copy
+from jouleroute.study import branching, inputs, provenance, readable, undoing
+from jouleroute.study.folder import is_executed_copy, require_outside
 from jouleroute.study.run import Run, open_run
 from jouleroute.study.stages import NOTEBOOKS, applicable, needs
 
@@ -51,7 +51,10 @@ def run_study(
             run = open_run(study, out, settings, only is not None, evidence)
         stages = _stages(run, only, source)
         _require_no_own_notebooks(run, stages)
+        require_outside(run.folder, run.manifest, run.settings.models())
         if not source:
+            if "01" in stages and not from_run:
+                readable.choose_model(run)
             inputs.obtain(run.settings, stages)
             _warn_of_flattery(run)
         if report:
@@ -65,6 +68,8 @@ def run_study(
             stack.enter_context(FileLock(run.folder / ".run.lock", timeout=0))
         except Timeout:
             raise JouleRouteError(f"Another run is writing to {run.folder}.") from None
+        if from_run:
+            stack.enter_context(branching.removed_on_failure(Run(from_run), run.folder))
         meter = None if source else _meter(run, stages, stack)
         if from_run:
             branching.fill(Run(from_run), run)

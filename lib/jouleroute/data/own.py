@@ -3,30 +3,33 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jouleroute.data import limits, usable
+from jouleroute.data import limits, released_split, usable
 from jouleroute.data.columns import Wanted
 from jouleroute.data.labels import match_model, own_classes
-from jouleroute.data.splitting import copies, split
+from jouleroute.data.splitting import groups_of, held_out, links, split
 from jouleroute.data.table import listed
 from jouleroute.data.task import Rows, Task
 from jouleroute.data.usable import Source, Usable
 from jouleroute.errors import JouleRouteError
+from jouleroute.files import content_hash
 from jouleroute.text import identity
 
 SPLITS = ("train", "tune", "certify", "report")
 SHARES = (0.60, 0.10, 0.15, 0.15)
 RARE_BELOW = 10
+USEFUL = 200  # independent rows; fewer leave about 30 to certify on
 SET_ASIDE = {
     "rows_above_header": "above the header",
     "rows_without_text": "without a text",
     "rows_without_label": "without a label",
-    "rows_also_in_test": "also in the test data",
-    "copies_set_aside": "repeating a held-out text",
+    "rows_also_in_test": "related to the test data",
+    "copies_set_aside": "related to a held-out row",
 }
 
 
@@ -42,18 +45,17 @@ def load(
     label_map: dict[str, str] | None = None,
     encoding: str | None = None,
     pair_column: str | None = None,
+    group_column: str | None = None,
 ) -> Task:
-    """Read a file, a Hub data set or a DataFrame, and split it as docs/own-data.md describes.
+    """Read a file, a Hub data set or a DataFrame, and split it as docs/splits.md describes.
 
     `model_classes` are a fine-tuned classifier's label names, in output order. With them the
     rows need no labels, and `label_map` renames the model's labels instead of the data's.
     """
-    _check_settings(shares, seed)
     # A setting read from YAML arrives as a number if it looks like one.
-    text, label, pair = (
-        None if c is None else str(c) for c in (text_column, label_column, pair_column)
-    )
-    read = usable.read(data, test_data, Wanted(text, label, pair), encoding)
+    asked = text_column, label_column, pair_column, group_column
+    text, label, pair, group = (None if column is None else str(column) for column in asked)
+    read = usable.read(data, test_data, Wanted(text, label, pair, group=group), encoding)
     return as_task(read, *classes_of(read, model_classes, label_map or {}), shares, seed)
 
 
@@ -63,31 +65,56 @@ def as_task(
     class_of: dict[str, int],
     shares: Sequence[float] = SHARES,
     seed: int = 0,
+    trained_on: Container[str] = (),
+    as_released: bool = False,
 ) -> Task:
-    """Split the data. Test data, if it follows in `read`, becomes `report`."""
-    rows, *tests = (one.rows(class_of) for one in read)
-    keys = [identity(text) for text in rows.texts]
-    test_keys = [identity(text) for test in tests for text in test.texts]
-    if in_test := set(test_keys):
-        rows = rows.take(i for i, key in enumerate(keys) if key not in in_test)
-        keys = [key for key in keys if key not in in_test]
-    different, also_in_test = len(set(keys)), len(read[0].ids) - len(rows)
-    _check_enough(rows, different, also_in_test, classes)
-    strata = [0] * len(rows) if rows.labels is None else rows.labels.tolist()
-    parts = split(keys, strata, shares[:3] if tests else shares, seed)
-    splits = {name: rows.take(part) for name, part in zip(SPLITS, parts)}
-    if tests:
-        splits["report"] = tests[0].take(sorted(group[0] for group in copies(test_keys, seed)))
-    _check_pairs(splits["certify"])
+    """Split the data. Test data, if it follows in `read`, becomes `report`.
 
+    No row is held out whose group has a link in `trained_on`. `as_released` gives the rows that
+    version 0.1 gave, for a run that it stored.
+    """
+    _check_settings(shares, seed)
+    rows, *tests = (replace(one.rows(class_of), named=one.groups) for one in read)
+    test, hashes = tests[0] if tests else None, hashes_of(read)
+    if as_released:
+        parts = released_split.splits(rows, test, shares, seed)
+        rows = _without(rows, test, lambda some: [[identity(text)] for text in some.texts])
+    else:
+        rows = _without(rows, test, _links)
+    also_in_test = len(read[0].ids) - len(rows)
+    independent = [len(set(groups_of(one.texts, one.named))) for one in (rows, *tests)]
+    if not as_released:
+        _check_enough(rows, independent[0], also_in_test, classes)
+        parts = _splits(rows, test, shares, seed, trained_on)
+        # The hashes tell a later notebook whether it has the rows that the first one had.
+        if trained_on and _ids(parts) != _ids(_splits(rows, test, shares, seed, ())):
+            hashes["trained_on"] = content_hash(_ids(parts))
+    if also_in_test > len(rows):
+        warnings.warn(
+            f"{also_in_test:,} of the {len(read[0].ids):,} rows are related to the test data, and "
+            "are set aside. To use them, join the two files and give no --test-data.",
+            stacklevel=2,
+        )
+    splits = dict(zip(SPLITS, parts))
+    texts = [text for one in (rows, *tests) for text in one.texts]
     notes = usable.notes(read) | {
-        "repeated_texts": len(keys) + len(test_keys) - different - len(in_test),
-        "copies_set_aside": len(keys) + len(test_keys) - sum(map(len, splits.values())),
+        "independent_rows": sum(independent),
+        "repeated_texts": len(texts) - len(set(map(identity, texts))),
+        "copies_set_aside": len(texts) - sum(map(len, parts)),
         "rows_also_in_test": also_in_test,
         "rare_classes": _rare_classes(splits, classes),
     }
-    hashes = {name: one.digest() for name, one in zip(("data", "test_data"), read)}
     return Task(classes, splits, hashes, notes)
+
+
+def hashes_of(read: list[Usable]) -> dict[str, str]:
+    return {name: one.digest() for name, one in zip(("data", "test_data"), read)}
+
+
+def holds_out(task: Task, trained_on: Container[str]) -> bool:
+    """Whether a held-out row has a link in `trained_on`."""
+    held = (link for name in SPLITS[1:] for row in _links(task.splits[name]) for link in row)
+    return any(link in trained_on for link in held)
 
 
 def describe(notes: Mapping[str, Any]) -> str:
@@ -96,7 +123,7 @@ def describe(notes: Mapping[str, Any]) -> str:
         return ""
 
     def columns(prefix: str) -> str:
-        roles = {"text": "text", "pair": "second text", "label": "label"}
+        roles = {"text": "text", "pair": "second text", "label": "label", "group": "group"}
         names = {word: notes.get(f"{prefix}{role}_column") for role, word in roles.items()}
         found = [f"{word} from column {name!r}" for word, name in names.items() if name]
         return ", ".join(found) or "a text on each line"
@@ -104,6 +131,8 @@ def describe(notes: Mapping[str, Any]) -> str:
     line = f"Read {notes['rows_read']:,} rows: {columns('')}."
     if notes["own_test_split"] and columns("test_") != columns(""):
         line += f" In the test data: {columns('test_')}."
+    if "independent_rows" in notes:
+        line += f" They count as {notes['independent_rows']:,} independent rows."
     aside = [f"{notes[key]:,} {why}" for key, why in SET_ASIDE.items() if notes.get(key)]
     return f"{line} Set aside: {', '.join(aside)}." if aside else line
 
@@ -142,18 +171,40 @@ def _check_settings(shares: Sequence[float], seed: int) -> None:
         raise JouleRouteError(f"The seed must be a whole number from 0, not {seed!r}.")
 
 
-def _check_enough(rows: Rows, different: int, also_in_test: int, classes: list[str]) -> None:
-    if different < limits.MIN_TEXTS:
-        besides = f", besides {also_in_test:,} rows also in the test data" if also_in_test else ""
+def _check_enough(rows: Rows, independent: int, also_in_test: int, classes: list[str]) -> None:
+    if independent < limits.MIN_TEXTS:
+        besides = f", besides {also_in_test:,} rows related to the test data" * bool(also_in_test)
         raise JouleRouteError(
-            f"Too few rows: the data has {different} different usable texts{besides}. "
-            f"At least {limits.MIN_TEXTS} are needed, and a few hundred for a useful answer."
+            f"Too few rows: the data has {independent} independent ones{besides}. At least "
+            f"{limits.MIN_TEXTS} are needed, and a few hundred for a useful answer."
+            f"{_why_few(rows, independent)}"
         )
+    if independent < USEFUL and len(rows) > 5 * independent:
+        few = f"The {len(rows):,} rows count as only {independent} independent ones."
+        warnings.warn(few + _why_few(rows, independent), stacklevel=3)
     if rows.labels is not None and len(np.unique(rows.labels)) == 1:
         raise JouleRouteError(
             f"The data has only one class, {classes[rows.labels[0]]!r}, and needs at least two. "
             "Is --label-column the right column?"
         )
+
+
+def _why_few(rows: Rows, independent: int) -> str:
+    """What joins the most rows, and the way forward."""
+    if independent == len(rows):
+        return ""
+    by_text = len(set(groups_of(rows.texts)))
+    if by_text > 2 * independent:
+        return (
+            " Rows that share --group-column count once, and a text that two groups share joins "
+            "them. Take out stock texts such as a greeting, or name a column of smaller groups."
+        )
+    if isinstance(rows.texts[0], str):
+        return " Texts that differ only in digits or punctuation count once. Add other wordings."
+    return (
+        " Pairs that share a text count once. Add pairs of other texts. Or, if new pairs will "
+        "share these same texts, as with a fixed list of queries, join each pair into one text."
+    )
 
 
 def _rare_classes(splits: dict[str, Rows], classes: list[str]) -> int:
@@ -170,12 +221,40 @@ def _rare_classes(splits: dict[str, Rows], classes: list[str]) -> int:
     return int((np.sum(list(counts.values()), axis=0) < RARE_BELOW).sum())
 
 
-def _check_pairs(rows: Rows) -> None:
-    pairs = [text for text in rows.texts if isinstance(text, tuple)]
-    fewest = min((len(set(map(identity, side))) for side in zip(*pairs)), default=0)
-    if fewest < 0.8 * len(pairs):
-        warnings.warn(
-            f"The {len(pairs):,} certifying pairs have only {fewest:,} different texts on one "
-            "side. The certificate covers new pairs with those texts, not pairs of new texts.",
-            stacklevel=3,
-        )
+def _links(rows: Rows) -> list[list[str]]:
+    return links(rows.texts, rows.named)
+
+
+def _ids(parts: list[Rows]) -> list[list[int]]:
+    return [part.ids.tolist() for part in parts]
+
+
+def _without(rows: Rows, test: Rows | None, keys: Callable[[Rows], list[list[str]]]) -> Rows:
+    """The rows that share no key with a test row.
+
+    Chains are not followed: in pair data they reach most rows, and those tell a model nothing of
+    the test's texts.
+    """
+    if not test:
+        return rows
+    in_test = {key for own in keys(test) for key in own}
+    return rows.take(i for i, own in enumerate(keys(rows)) if in_test.isdisjoint(own))
+
+
+def _splits(
+    rows: Rows, test: Rows | None, shares: Sequence[float], seed: int, trained_on: Container[str]
+) -> list[Rows]:
+    labels = [0] * len(rows) if rows.labels is None else rows.labels.tolist()
+    positions = split(rows.texts, labels, shares[: 3 if test else 4], seed, rows.named, trained_on)
+    parts = [rows.take(part) for part in positions]
+    if test:
+        groups = groups_of(test.texts, test.named)
+        seen = {g for g, own in zip(groups, _links(test)) if any(k in trained_on for k in own)}
+        fresh = [i for i in held_out(test.texts, groups, seed) if groups[i] not in seen]
+        if not fresh:
+            raise JouleRouteError(
+                "The model was trained on every row of the test data, or on its relatives. Give "
+                "other --test-data, or none."
+            )
+        parts.append(test.take(fresh))
+    return parts

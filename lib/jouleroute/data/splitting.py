@@ -1,7 +1,8 @@
-"""A seeded, stratified split whose unit is a distinct text, however often it is copied."""
+"""Groups of related rows, and a split of them that stays put as the rows change."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -9,6 +10,8 @@ from scipy.sparse.csgraph import connected_components
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text, wording
+
+LARGE = 0.1  # of the different rows: a larger group is too much to give up for one held-out row
 
 
 def links(texts: Sequence[Text], named: Sequence[str] | None = None) -> list[list[str]]:
@@ -36,6 +39,76 @@ def one_of_each(groups: Sequence[int] | np.ndarray, seed: int) -> list[int]:
     return _first_of_each(np.asarray(groups), np.random.default_rng(seed).permutation(len(groups)))
 
 
+def split(
+    texts: Sequence[Text],
+    labels: Sequence[int],
+    shares: Sequence[float],
+    seed: int,
+    named: Sequence[str] | None = None,
+    trained_on: Container[str] = (),
+) -> list[list[int]]:
+    """Return the positions of the rows in each part, in order. The first part is for training.
+
+    A group's part follows from a hash of its text or name, so other rows do not move it. Training
+    also takes each group that is large, has a link in `trained_on`, or is a class's only chance of
+    a training row. It keeps all its rows. The other parts keep one for each group, since tests and
+    intervals take rows as independent. No part is empty.
+    """
+    linked = links(texts, named)
+    groups = _connected(linked)
+    members = defaultdict(list)
+    for row, group in enumerate(groups.tolist()):
+        members[group].append(row)
+    # A name comes before any wording, and a first text is the one that later pairs tend to share.
+    draw = {g: _draw(seed, min(linked[row][0] for row in rows)) for g, rows in members.items()}
+    order = sorted(members, key=draw.__getitem__)
+    edges = np.cumsum(shares)[:-1] / sum(shares)
+    part = dict(zip(order, np.searchsorted(edges, [draw[g] for g in order]).tolist()))
+
+    different = {(group, *own) for group, own in zip(groups.tolist(), linked)}
+    sizes = Counter(group for group, *_ in different)
+    fixed = {group for group, size in sizes.items() if size > max(LARGE * len(different), 10)}
+    fixed |= {group for group, *own in different if any(link in trained_on for link in own)}
+    part |= dict.fromkeys(fixed, 0)
+    classes: set[int] = set()
+    for group in sorted(order, key=lambda g: part[g] > 0):
+        if new := {labels[row] for row in members[group]} - classes:
+            classes |= new
+            fixed.add(group)
+            part[group] = 0
+
+    for empty in sorted(set(range(len(shares))) - set(part.values())):
+        held = Counter(part.values())
+        spare = [group for group in order if group not in fixed and held[part[group]] > 1]
+        if not spare:
+            raise JouleRouteError(
+                f"Too few rows: training needs {len(fixed):,} of the {len(order):,} independent "
+                f"ones, to have each of {len(classes):,} classes and all that the model was "
+                "trained on. That leaves too few to hold out. Add rows, or check --label-column."
+            )
+        part[max(spare, key=lambda group: held[part[group]])] = empty
+
+    parts = np.array([part[group] for group in groups.tolist()])
+    kept = np.array(held_out(texts, groups, seed))
+    others = (kept[parts[kept] == number].tolist() for number in range(1, len(shares)))
+    return [np.flatnonzero(parts == 0).tolist(), *others]
+
+
+def held_out(texts: Sequence[Text], groups: np.ndarray, seed: int) -> list[int]:
+    """As `one_of_each`, but drawn by the texts, so that the order of the rows does not matter."""
+    copies: Counter[Text] = Counter()
+    draws = []
+    for text in texts:
+        copies[text] += 1  # each copy has its own chance
+        draws.append(_draw(seed, f"{copies[text]} {text}"))
+    return _first_of_each(groups, np.argsort(draws))
+
+
+def _draw(seed: int, key: str) -> float:
+    """A number from 0 to 1 that looks random, and is the same on every machine."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {key}".encode()).digest()[:8]) / 2**64
+
+
 def _connected(linked: list[list[str]]) -> np.ndarray:
     first: dict[str, int] = {}
     edges = [(row, first.setdefault(link, row)) for row, own in enumerate(linked) for link in own]
@@ -46,59 +119,3 @@ def _connected(linked: list[list[str]]) -> np.ndarray:
 
 def _first_of_each(groups: np.ndarray, order: np.ndarray) -> list[int]:
     return sorted(order[np.unique(groups[order], return_index=True)[1]].tolist())
-
-
-def split(
-    keys: Sequence[str], labels: Sequence[int], shares: Sequence[float], seed: int
-) -> list[list[int]]:
-    """Return the positions of the rows in each part, in order. The first part is for training.
-
-    Rows with one key go to one part, and `shares` are shares of the keys. The first part keeps all
-    its rows. The others keep one for each key, since tests and intervals take rows as independent.
-    No part is empty, and the first has a row of every class.
-    """
-    groups = copies(keys, seed)
-    by_class = defaultdict(list)
-    for i in np.random.default_rng(seed).permutation(len(groups)):
-        by_class[labels[groups[i][0]]].append(groups[i])
-
-    parts: list[list[list[int]]] = [[] for _ in shares]
-    reserved: list[list[int]] = []
-    trained: set[int] = set()
-    total = sum(shares)
-    owed = [0.0 for _ in shares]
-    for members in by_class.values():
-        # Carrying the rounding over from class to class gives small classes their turn in every
-        # part. Carrying more, after many reserved texts, would unbalance the next class.
-        owed = [min(1.0, max(-1.0, texts)) for texts in owed]
-        for group in members:
-            owed = [texts + share / total for texts, share in zip(owed, shares)]
-            classes = {labels[position] for position in group}
-            if classes <= trained:
-                part = owed.index(max(owed))
-                parts[part].append(group)
-            else:
-                part = 0
-                reserved.append(group)
-                trained |= classes
-            owed[part] -= 1
-
-    parts[0] += reserved
-    for empty in (part for part in parts if not part):
-        spare = [len(part) - (len(reserved) if part is parts[0] else 1) for part in parts]
-        if max(spare) < 1:
-            raise JouleRouteError(
-                f"Too few rows: {len(groups):,} different texts in {len(trained):,} classes leave "
-                "none to hold out. Add rows, or check --label-column."
-            )
-        empty.append(parts[spare.index(max(spare))].pop(0))
-    train = [position for group in parts[0] for position in group]
-    return [sorted(train), *(sorted(group[0] for group in part) for part in parts[1:])]
-
-
-def copies(keys: Sequence[str], seed: int) -> list[list[int]]:
-    """The positions of each key, shuffled: copies may differ in label, and any may come first."""
-    groups: dict[str, list[int]] = {key: [] for key in keys}
-    for position in np.random.default_rng([seed, 1]).permutation(len(keys)).tolist():
-        groups[keys[position]].append(position)
-    return list(groups.values())

@@ -13,11 +13,15 @@ from jouleroute.text import Text
 
 @dataclass(frozen=True)
 class Rows:
-    """Texts, their row numbers in the source, and class indices (None where unlabelled)."""
+    """Texts, their row numbers in the source, and class indices (None where unlabelled).
+
+    `named` holds each row's cell in the group column, if there is one.
+    """
 
     ids: np.ndarray
     texts: list[Text]
     labels: np.ndarray | None
+    named: list[str] | None = None
 
     @classmethod
     def numbered(cls, texts: Iterable[Text], labels: Iterable[int] | None = None) -> "Rows":
@@ -36,7 +40,8 @@ class Rows:
     def take(self, positions: Iterable[int]) -> "Rows":
         chosen = np.fromiter(positions, dtype=np.int64)
         labels = None if self.labels is None else self.labels[chosen]
-        return Rows(self.ids[chosen], [self.texts[i] for i in chosen], labels)
+        named = None if self.named is None else [self.named[i] for i in chosen]
+        return Rows(self.ids[chosen], [self.texts[i] for i in chosen], labels, named)
 
     def sample(self, size: int, seed: int = 0) -> "Rows":
         """At most `size` rows, drawn without replacement and kept in order."""
@@ -51,6 +56,7 @@ class Task:
     splits: dict[str, Rows]
     hashes: dict[str, str]
     notes: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # those that reading the rows raised
 
 
 def local_copy(name: str) -> Path | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +29,7 @@ from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import atomically, content_hash, write_json
 from jouleroute.models.heads import SHIPPED, Heads
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.text import Text
 
 # (logits as (rows, heads, classes), labels, step, share of training done) -> loss
@@ -61,12 +63,14 @@ class Trainee:
     def __init__(
         self, base: str | ModelSpec, classes: Sequence[str], recipe: Recipe, device: str = "cpu"
     ):
-        self.base, self.classes, self.recipe = base, list(classes), recipe
+        self.base, self.classes, self.recipe, self.device = base, list(classes), recipe, device
         spec = ModelSpec(base, max_tokens=128) if isinstance(base, str) else base
         self.source = require_encoder(sources.inspect(spec))
         self.own_top = recipe.own_top and not recipe.cut
         # The history names the weights as they are now: where they began, and each fit since.
         self.model, self.tokenizer, self.history = load_transformers(self.source)
+        self.trained_on = TrainedOn.model(self.source)
+        self.checkpoints: list[Path] = []  # those of `fit`, to delete once the model is saved
         depth, width = self.model.config.num_hidden_layers, self.model.config.hidden_size
         if recipe.cut is not None and not 1 <= recipe.cut <= depth:
             raise JouleRouteError(f"{spec.name} has {depth} layers; it has no layer {recipe.cut}.")
@@ -170,11 +174,15 @@ class Trainee:
         groups = [{"params": self._backbone_weights}, {"params": list(self.heads.parameters())}]
         rates = (recipe.learning_rate, recipe.head_rate or recipe.learning_rate)
         optimiser = torch.optim.AdamW(groups, fused=True)
-        lesson = [asdict(recipe), _named(loss), [row.ids for row in inputs], labels.tolist()]
-        self.history = content_hash([self.history, *lesson])
-        checkpoint = checkpoints / f"{loss.__name__}-{self.history[:16]}.safetensors"
+        self.history, checkpoint = self._after(recipe, inputs, labels, loss, checkpoints)
+        self.trained_on |= TrainedOn.rows(rows)
+        self.checkpoints.append(checkpoint)
         losses = self._resume(checkpoint, optimiser) if checkpoint.exists() else []
         name = f"training {recipe.cut} layers" if recipe.cut else "training to exit"
+        if losses:
+            print(
+                f"Resuming {name} after step {len(losses):,} of {recipe.steps:,}.", file=sys.stderr
+            )
         steps, saved_at = range(len(losses), recipe.steps), time.monotonic()
         for step in tqdm(steps, name, recipe.steps, initial=len(losses), mininterval=5, delay=2):
             progress = step / recipe.steps
@@ -193,6 +201,22 @@ class Trainee:
                 self._checkpoint(checkpoint, optimiser, losses)
                 saved_at = time.monotonic()
         return np.array(losses)
+
+    def steps_done(
+        self, rows: Rows, loss: Loss, checkpoints: Path, recipes: Sequence[Recipe]
+    ) -> list[int]:
+        """The step from which `fit` would resume under each of these recipes."""
+        inputs, labels = self.encoder.tokenize(rows.texts), torch.as_tensor(rows.labels)
+        paths = [self._after(recipe, inputs, labels, loss, checkpoints)[1] for recipe in recipes]
+        return [len(load_file(path)["losses"]) if path.exists() else 0 for path in paths]
+
+    def _after(
+        self, recipe: Recipe, inputs: list[Tokens], labels: Tensor, loss: Loss, checkpoints: Path
+    ) -> tuple[str, Path]:
+        """The history once this has been learnt, and the checkpoint that is named after it."""
+        lesson = [asdict(recipe), _named(loss), [row.ids for row in inputs], labels.tolist()]
+        history = content_hash([self.history, *lesson])
+        return history, checkpoints / f"{loss.__name__}-{history[:16]}.safetensors"
 
     def _backward(
         self, inputs: list[Tokens], labels: Tensor, loss: Loss, step: int, progress: float
@@ -227,8 +251,10 @@ class Trainee:
             halved = {name: tensor.half().cpu() for name, tensor in weights.items()}
             (folder / sources.ADAPTER_WEIGHTS).write_bytes(save(halved, {"format": "pt"}))
             # peft itself stores no class names.
-            write_json(folder / "config.json", {"id2label": dict(enumerate(self.classes))})
+            names = {"id2label": dict(enumerate(self.classes))}
+            write_json(folder / "config.json", names | self.trained_on.stored())
         else:
+            self.model.config.update(self.trained_on.stored())
             self.model.save_pretrained(folder)
         theirs = self.source.adapter
         if not self.peft or (theirs and (theirs / "tokenizer_config.json").exists()):
@@ -240,7 +266,7 @@ class Trainee:
         """What `save` wrote to `folder`, loaded to route."""
         adapted = replace(self.source.spec, adapter=str(folder))
         whole = replace(adapted, name=str(folder), revision=None, adapter=None)
-        return load_model(adapted if self.peft else whole, self.encoder.device.type)
+        return load_model(adapted if self.peft else whole, self.device)
 
     def _checkpoint(
         self, path: Path, optimiser: torch.optim.Optimizer, losses: list[float]

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -56,13 +56,25 @@ def cut_depths(depth: int) -> list[int]:
     return sorted({max(1, depth // part) for part in (4, 3, 2)} - {depth})
 
 
-def plan(trainee: Trainee, rows: Rows, loss: Loss, minutes: float | None) -> tuple[Recipe, float]:
-    """The recipe, shortened to fit `minutes`, and the minutes that it and its cut rivals will take.
+@dataclass(frozen=True)
+class Plan:
+    """A recipe, and how long it and its cut rivals take: in all, and from their checkpoints on."""
+
+    recipe: Recipe
+    minutes: float
+    minutes_left: float
+    files: list[Path]  # to delete with the checkpoints
+
+
+def plan(trainee: Trainee, rows: Rows, loss: Loss, minutes: float | None) -> Plan:
+    """The trainee's recipe, shortened to fit `minutes`.
 
     A shortened recipe is remembered, since an interrupted job resumes only under the same one.
     """
-    recipe, depth = trainee.recipe, trainee.encoder.depth
-    per_step = trainee.seconds_per_step(rows, loss) / 60 * (1 + sum(cut_depths(depth)) / depth)
+    recipe, depth, files = trainee.recipe, trainee.encoder.depth, []
+    cuts, whole_step = [None, *cut_depths(depth)], trainee.seconds_per_step(rows, loss) / 60
+    costs = [whole_step * (cut or depth) / depth for cut in cuts]
+    per_step = sum(costs)
     if minutes:
         key = content_hash([trainee.history, repr(recipe), rows.texts, minutes])
         if not (path := checkpoints() / f"plan-{key[:16]}.json").exists():
@@ -73,8 +85,18 @@ def plan(trainee: Trainee, rows: Rows, loss: Loss, minutes: float | None) -> tup
                     f"{FEWEST_STEPS} take about {FEWEST_STEPS * per_step:.2g} minutes."
                 )
             write_json(path, {"steps": steps})
-        recipe = with_steps(recipe, read_json(path)["steps"])
-    return recipe, recipe.steps * per_step
+        recipe, files = with_steps(recipe, read_json(path)["steps"]), [path]
+    done = trainee.steps_done(rows, loss, checkpoints(), [replace(recipe, cut=c) for c in cuts])
+    whole = recipe.steps * per_step
+    return Plan(recipe, whole, max(0.0, whole - float(np.dot(done, costs))), files)
+
+
+def discard(files: Sequence[Path]) -> None:
+    """Delete checkpoints, which hold weights learnt from a user's text, once the model is saved."""
+    for path in files:
+        # A run that was killed as it wrote one leaves a hidden copy.
+        for copy in (path, *path.parent.glob(f".*.{path.name}")):
+            copy.unlink(missing_ok=True)
 
 
 def perturb(texts: Sequence[Text], seed: int = 0, share: float = 0.2) -> list[Text]:
@@ -92,7 +114,8 @@ def perturb(texts: Sequence[Text], seed: int = 0, share: float = 0.2) -> list[Te
 def lessons(teacher: Model, rows: Rows) -> Rows:
     """The texts and a perturbed copy of each, with the teacher's logits in place of labels."""
     texts = [*rows.texts, *perturb(rows.texts)]
-    return Rows.numbered(texts, extract(teacher, texts, "asking the teacher").own_logits())
+    taught = Rows.numbered(texts, extract(teacher, texts, "asking the teacher").own_logits())
+    return replace(taught, named=rows.named and rows.named * 2)
 
 
 def distilled(logits: Tensor, teacher: Tensor, step: int, progress: float) -> Tensor:

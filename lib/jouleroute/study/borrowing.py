@@ -18,7 +18,8 @@ def copy_stage(
     entry["files"] = {f: h for f, h in entry["files"].items() if tables or not f.endswith(".csv")}
     # A router holds a threshold that was certified under the other run's tolerance.
     same = theirs["settings"]["tolerance"] == ours["settings"]["tolerance"]
-    entry["products"] = [name for name in entry["products"] if same and (source / name).is_dir()]
+    holding = [name for name in entry["products"] if same or not name.startswith("router")]
+    entry["products"] = [name for name in holding if (source / name).is_dir()]
     products = tuple(f"{name}/" for name in entry["products"])
     entry["product_files"] = {
         file: digest for file, digest in entry["product_files"].items() if file.startswith(products)

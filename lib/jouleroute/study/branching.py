@@ -1,6 +1,8 @@
 """`--from`: a new run that starts with what an earlier one leaves valid under changed settings."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.files import content_hash
 from jouleroute.study import borrowing, opening
 from jouleroute.study.folder import copy_in, files_under
+from jouleroute.study.manifest import NAME
 from jouleroute.study.run import Run, open_run
 from jouleroute.study.stages import NOTEBOOKS
 
@@ -28,6 +31,27 @@ def branch(
     if resumed:
         run.manifest = Run(run.folder).manifest
     return run
+
+
+@contextmanager
+def removed_on_failure(earlier: Run, folder: Path) -> Iterator[None]:
+    """Delete a new run's folder if the block fails while it holds nothing but copies."""
+    resumed = (folder / NAME).exists()
+    # The folder was empty, but for the run's lock and any hidden files of the user's.
+    theirs = set(folder.glob(".*")) - set(folder.glob(".*.lock"))
+    try:
+        yield
+    except (JouleRouteError, OSError) as error:
+        stages = (opening.stored(folder) or {}).get("stages", {}).values()
+        copied = {None, *(entry["identity"] for entry in earlier.manifest["stages"].values())}
+        logs = set(files_under(folder, "logs")) - set(files_under(earlier.folder, "logs"))
+        if resumed or logs or any(entry["identity"] not in copied for entry in stages):
+            raise
+        for path in set(folder.iterdir()) - theirs if theirs else [folder]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        # The outer error would say that the folder is as it was.
+        cause = error.__cause__ if isinstance(error.__cause__, JouleRouteError) else error
+        raise JouleRouteError(f"{cause}\nNothing was left in {folder}.") from error
 
 
 def fill(earlier: Run, run: Run) -> None:

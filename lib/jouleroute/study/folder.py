@@ -26,6 +26,16 @@ def require_vacant(folder: Path) -> None:
         )
 
 
+def require_outside(folder: Path, manifest: Manifest, models: Collection[str]) -> None:
+    """Refuse to run where the run would replace a model that it reads."""
+    products = [name for entry in manifest["stages"].values() for name in entry["products"]]
+    for model in models:
+        if any(Path(model).is_relative_to((folder / name).resolve()) for name in products):
+            raise JouleRouteError(
+                f"A run in {folder} would replace {model}, which it reads. Give another folder."
+            )
+
+
 def require_ours(folder: Path, manifest: Manifest, file: str) -> None:
     if (folder / file).exists() and file not in listed(manifest):
         raise JouleRouteError(

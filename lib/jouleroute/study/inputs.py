@@ -1,7 +1,10 @@
 """Get what a study's settings name: its data and its models."""
 
+import warnings
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from jouleroute.backbones import sources
 from jouleroute.data import intents, sample, sst2
@@ -10,12 +13,21 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.study import settings as studies
 from jouleroute.study.settings import Settings
 
+if TYPE_CHECKING:
+    from jouleroute.models.trained_on import TrainedOn
+
 
 def load_task(settings: Settings) -> Task:
     """The first study's rows: `train`, `tune`, `certify` and `report`."""
     source = sources.inspect(settings.spec(settings.model, settings.adapter))
     if settings.task == "own":
-        task = _own_task(settings, source.classes)
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always", UserWarning)
+            task = _own_task(settings, source.classes)
+        messages = (str(one.message) for one in raised if one.category is UserWarning)
+        task.warnings.extend(dict.fromkeys(messages))
+        for message in task.warnings:
+            warnings.warn(message, stacklevel=1)
     else:
         task = sst2.load() if settings.task == "sst2" else sample.load()
         if source.classes and len(source.classes) != len(task.classes):
@@ -85,19 +97,60 @@ def first_available() -> tuple[Settings, str]:
 
 
 def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
-    from jouleroute.data import own
+    from jouleroute.data import own, usable
+    from jouleroute.data.columns import Wanted
 
     if not settings.data:
         raise JouleRouteError("This study names no data. Give --data FILE.")
-    return own.load(
-        settings.data,
-        test_data=settings.test_data,
-        text_column=settings.text_column,
-        label_column=settings.label_column,
-        shares=settings.shares,
-        seed=settings.split_seed,
-        model_classes=model_classes,
-        label_map=settings.label_map,
-        encoding=settings.encoding,
-        pair_column=settings.pair_column,
-    )
+    columns = settings.text_column, settings.label_column, settings.pair_column
+    wanted = Wanted(*columns, group=settings.group_column)
+    read = usable.read(settings.data, settings.test_data, wanted, settings.encoding)
+    classes, class_of = own.classes_of(read, model_classes, settings.label_map or {})
+    shares, seed, kept = settings.shares, settings.split_seed, settings.released_split
+    as_task = partial(own.as_task, read, classes, class_of, shares, seed)
+    if kept and [kept["hashes"], kept["shares"], kept["seed"]] == [
+        own.hashes_of(read),
+        shares,
+        seed,
+    ]:
+        task = as_task(as_released=True)
+        if not own.holds_out(task, _trained_on(settings, besides=kept["models"])):
+            rows = sum(len(one.ids) for one in read) - task.notes["rows_also_in_test"]
+            if task.notes["independent_rows"] < rows - task.notes["repeated_texts"]:
+                warnings.warn(
+                    "This run keeps the split of the version that stored it, which takes related "
+                    "rows as independent. For a certificate that does not, run in a new folder.",
+                    stacklevel=1,
+                )
+            return task
+        task = as_task(_trained_on(settings))
+        return replace(task, hashes=task.hashes | {"split": "by group"})  # the rows have changed
+    return as_task(_trained_on(settings))
+
+
+def _trained_on(settings: Settings, besides: Collection[str] = ()) -> "TrainedOn":
+    """The rows that any of the study's models was trained on, as far as we trained it."""
+    from jouleroute.models.trained_on import KEY, TrainedOn
+
+    record = TrainedOn()
+    specs = [settings.spec(settings.model, settings.adapter)]
+    specs += map(settings.spec, filter(None, (settings.rival, settings.narrow_adapter)))
+    if settings.exit_adapter:
+        specs.append(settings.spec(settings.exit_base or settings.model, settings.exit_adapter))
+    for spec in specs:
+        if (name := spec.adapter or spec.name) in besides:
+            continue
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they are not about the data
+                source = sources.inspect(spec)
+        except JouleRouteError:  # it answers no row, and whatever loads it says why
+            continue
+        record |= TrainedOn.model(source)
+        if not record.complete:
+            raise JouleRouteError(
+                f"{name} comes from an older JouleRoute, which kept no record of its training "
+                "rows, so the held-out rows might be among them. Train afresh from its base, with "
+                f"--model {source.spec.name} --train. Or, if it has seen none of these rows, copy "
+                f'its folder and put "{KEY}": {{}} in the copy\'s config.json.'
+            )
+    return record

@@ -41,6 +41,8 @@ def read(folder: Path) -> Manifest:
         if manifest["format"] == 1:
             _list_unhashed(manifest, folder)
         _check(manifest)
+        if "released_split" not in manifest["settings"]:
+            _keep_released_split(manifest)
     except KeyError as error:
         raise JouleRouteError(f"{path} is damaged: it has no {error}.") from None
     except (TypeError, AttributeError, ValueError) as error:
@@ -58,6 +60,14 @@ def _list_unhashed(manifest: Manifest, folder: Path) -> None:
             for pattern in ("router.json", "heads.safetensors", "adapter/*")
             for path in (folder / name).glob(pattern)
         }
+
+
+def _keep_released_split(manifest: Manifest) -> None:
+    """Version 0.1 split a user's data by another rule, and its runs keep the rows that they had."""
+    settings, task = Settings(**manifest["settings"]), manifest["data"].get("task")
+    if settings.task == "own" and task:
+        kept = {"hashes": task["hashes"], "shares": settings.shares, "seed": settings.split_seed}
+        manifest["settings"]["released_split"] = kept | {"models": settings.models()}
 
 
 def _check(manifest: Manifest) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -44,14 +44,25 @@ def settle(
     if changes.get("data") and settings.task != "own":
         raise JouleRouteError(f"The study {settings.study} has its own data. Name no study.")
     # Two files of one name would otherwise share a folder, and the second replace the first.
-    data = settings.changed(changes).data
+    # A run that starts from another's model must not replace that model either.
+    origins = _origins(settings.changed(changes))
     folder = folder or first_free(
-        runs_folder() / settings.study, lambda other: other["settings"]["data"] == data
+        runs_folder() / settings.study,
+        lambda other: _origins(Settings(**other["settings"])) == origins,
     )
     earlier = stored(folder)
     if keep_settings and earlier and earlier["settings"]["study"] == settings.study:
         settings, reason = Settings(**earlier["settings"]), reason or earlier["reason"]
+    elif earlier:
+        settings = replace(settings, released_split=earlier["settings"].get("released_split"))
     return Path(folder), settings.changed(changes), reason
+
+
+def _origins(settings: Settings) -> list[str | None]:
+    """The data, and those of the models that lie in a run folder."""
+    paths = [path for path in map(Path, settings.models()) if path.is_absolute()]
+    of_runs = [p for p in paths if any((above / manifest.NAME).exists() for above in p.parents)]
+    return [settings.data, *map(str, of_runs)]
 
 
 def settle_on_evidence(

@@ -42,6 +42,7 @@ class Run:
             self.manifest = manifests.read(self.folder)
         self.settings = settings or Settings(**self.manifest["settings"])
         self.measuring = True  # false in a notebook that reads stored evidence
+        self.model_named = True  # false where the default model may give way to another
         self._stage, self._started, self._began = "", False, time.monotonic()
         self._repeats: str | None = None
         self._evidence: Run | None = None
@@ -152,6 +153,7 @@ class Run:
             source.require(stage)
             run.adopt_settings()
             run.borrow_unchanged(source, reads(stage, run.settings))
+        changing.require_outside(run.folder, run.manifest, run.settings.models())
         for needed in needs(stage, run.settings):
             run.require(needed)
         run._stage, run.measuring = stage, not evidence
@@ -365,4 +367,5 @@ def open_run(
     settings.check()
     run = Run(folder, settings)
     run.manifest["reason"] = reason
+    run.model_named = "model" in changes or bool(evidence) or studies.names_model(study)
     return run

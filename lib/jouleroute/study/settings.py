@@ -89,9 +89,18 @@ class Settings:
     class_weight: Literal["balanced"] | None = _in("01", None)
     protect: list[str] | None = _in("02", None)
 
+    # Not for users to set. A run that version 0.1 stored keeps its split while these hold: the
+    # data's `hashes`, the `shares` and the `seed`. `models` are those that it named.
+    released_split: dict[str, Any] | None = None
+
     def of(self, stage: str) -> dict[str, Any]:
         own = [f.name for f in fields(self) if f.metadata.get("stage") == stage]
         return {name: getattr(self, name) for name in own}
+
+    def models(self) -> list[str]:
+        """The models and adapters that answer the task's rows."""
+        named = self.model, self.adapter, self.rival, self.exit_adapter, self.narrow_adapter
+        return [name for name in named if name]
 
     def spec(self, model: str, adapter: str | None = None, prompt: str | None = None) -> ModelSpec:
         """`model` is a folder, or a Hub id with an optional `@revision`."""
@@ -117,7 +126,7 @@ class Settings:
         return replace(self, **checked)
 
 
-_TYPES = typing.get_type_hints(Settings)
+_TYPES = {f.name: f.type for f in fields(Settings) if "stage" in f.metadata}
 _PATHS = (
     *("data", "test_data", "model", "adapter", "decoder", "sentence_encoder"),
     *("exit_adapter", "exit_base", "rival", "narrow_adapter"),
@@ -145,6 +154,13 @@ def load(study: str) -> Settings:
         if isinstance(content.get(name), str) and (path.parent / content[name]).exists():
             content[name] = str(path.parent / content[name])
     return replace(load(parent) if parent else Settings(""), study=path.stem).changed(content)
+
+
+def names_model(study: str | None) -> bool:
+    """Whether a study that `load` accepts chooses its own model."""
+    if not study or study in STUDIES:
+        return bool(study)
+    return "model" in yaml.safe_load(Path(study).read_bytes())
 
 
 def for_data(data: str) -> Settings:
@@ -176,8 +192,8 @@ def parse(name: str, value: Any) -> Any:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name not in _TYPES or name == "study":
-        near = difflib.get_close_matches(str(name), list(_TYPES)[1:], n=1)
+    if name not in _TYPES:
+        near = difflib.get_close_matches(str(name), _TYPES, n=1)
         hint = f" Did you mean {near[0]}?" if near else ""
         raise JouleRouteError(f"There is no setting {name!r}.{hint}")
     if isinstance(value, Path) or (name.endswith("_column") and type(value) is int):

@@ -23,8 +23,18 @@ def splits(run: Run) -> Markdown:
             "Job": job,
             "Rows": f"{task['rows'][name]:,}",
             "Mean tokens": show.number(task.get("mean_tokens", {}).get(name, math.nan), 1),
-            "Cut short": task["truncated"][name],
+            "Cut short": f"{task['truncated'][name] / task['rows'][name]:.1%}",
         }
         for name, job in JOBS.items()
     )
     return show.table(rows, left=2)
+
+
+def unread(run: Run) -> str:
+    """How much of the texts the model does not see."""
+    task = run.facts("task")
+    cut = sum(task["truncated"].values()) / sum(task["rows"].values())
+    line = f"Texts cut at the token limit: {cut:.1%}."
+    if "unknown_share" in task:  # older runs did not measure it
+        line += f" Tokens that the model does not know: {task['unknown_share']:.1%}."
+    return line

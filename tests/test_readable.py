@@ -1,0 +1,68 @@
+"""Texts that a model's tokenizer does not know."""
+
+import string
+from pathlib import Path
+
+import pytest
+import transformers
+
+import tiny
+from jouleroute import JouleRouteError, Run, run_study
+from jouleroute.study.readable import DEFAULT, MULTILINGUAL
+from notebooks import execute
+
+ENGLISH = tiny.tickets(180)
+THAI = [
+    ("คืนเงิน" + "".join("กขคงจฉชซญด"[int(digit)] for digit in str(number)), label)
+    for number, (_, label) in enumerate(ENGLISH)
+]
+
+
+@pytest.fixture(autouse=True)
+def models(tmp_path, monkeypatch):
+    """Folders that bear the two models' names: one knows only a to z, and the other every byte."""
+    monkeypatch.chdir(tmp_path)
+    tiny.save(MULTILINGUAL, "bert", depth=2)
+    tiny.build("bert", depth=2).save_pretrained(DEFAULT)
+    signs = string.ascii_lowercase + string.digits
+    tokens = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *signs, *(f"##{s}" for s in signs)]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(DEFAULT)
+
+
+def first_notebook(rows, **parameters):
+    execute("01", data=tiny.write_csv("t.csv", rows), run_dir="run", device="cpu", **parameters)
+    return Run("run")
+
+
+@pytest.mark.parametrize("rows", [THAI, ENGLISH + THAI[:20]], ids=["all", "one text in ten"])
+def test_the_default_gives_way_and_says_so(rows, capsys):
+    run = first_notebook(rows)
+    (said,) = run.facts("task")["warnings"]
+    assert run.settings.model == MULTILINGUAL and run.facts("task")["unknown_share"] == 0
+    assert MULTILINGUAL in said and said in capsys.readouterr().err
+
+
+def test_a_few_emoji_leave_the_default_in_place():
+    run = first_notebook(
+        [(f"{tiny.word(n)} {'👍' * (n % 2)}", "ab"[n % 2]) for n in range(100, 200)]
+    )
+    assert run.settings.model == DEFAULT and not run.facts("task")["warnings"]
+    assert run.facts("task")["unknown_share"] == pytest.approx(50 / 350)
+
+
+def test_a_model_that_was_named_stops_the_run():
+    with pytest.raises(JouleRouteError, match=f"100% of their tokens.*--model {MULTILINGUAL}"):
+        first_notebook(THAI, model=DEFAULT)
+    Path("mine.yaml").write_text(f"model: {DEFAULT}\n")
+    with pytest.raises(JouleRouteError, match=f"--model {MULTILINGUAL}"):
+        first_notebook(THAI, study="mine.yaml")
+    assert not Path("run").exists()
+
+
+def test_the_same_command_again_keeps_the_results(no_kernels):
+    asked = {"data": tiny.write_csv("t.csv", THAI), "device": "cpu", "report": False}
+    first = run_study(only=["01", "02"], seeds=[0], **asked)
+    again = run_study(only=["01"], **asked)
+    assert again.done("02") and again.facts("task") == first.facts("task")
+    assert MULTILINGUAL in again.facts("task")["warnings"][0]
