@@ -171,7 +171,6 @@ def test_a_fine_tuned_model_needs_no_labels():
         (["a|b", "b | c", "c|a"] * 9, {}, "'a|b'.*multi-label"),
         (["['a']", "['b', 'c']"] * 15, {}, "'b', 'c'.*multi-label"),
         (["a", "b", "a;b"] * 9, {"model_classes": ["a", "b"]}, "'a;b'.*multi-label"),
-        ("abB" * 15, {}, "'B', 'b'.*--label-map"),
         ("ab" * 15, {"model_classes": ["a", "c"]}, "labels 'b';.*--label-map"),
         ("12" * 15, {"model_classes": ["x", "y", "z"]}, "labels '1', '2'"),
         ("01" * 15, {"model_classes": ["x", "y", "z"]}, "labels '0', '1'"),

@@ -7,13 +7,13 @@ import pytest
 
 import tiny
 from jouleroute import JouleRouteError, Router, Run, run_study
-from jouleroute.backbones.sources import ModelSpec
+from jouleroute.backbones.sources import ModelSpec, Source
 from jouleroute.commands import pipeline
 from jouleroute.data.task import Rows
 from jouleroute.files import content_hash, read_json, write_json
 from jouleroute.models import adapters, training
 from jouleroute.models.adapters import Recipe, Trainee, joint
-from jouleroute.models.trained_on import KEY
+from jouleroute.models.trained_on import KEY, TrainedOn
 from jouleroute.study import inputs, settings
 from jouleroute.study.run import open_run
 from jouleroute.tables.verify import verify
@@ -95,6 +95,12 @@ def test_a_model_of_ours_with_no_record_is_refused_and_so_is_one_built_on_it(bas
     assert task_of(tmp_path, TICKETS, model=str(tmp_path / "theirs"))
 
 
+@pytest.mark.parametrize("name", ["trained", "trained/cut-1", "router/adapter"])
+def test_what_the_release_trained_is_known_to_have_no_record(name):
+    adapter = Path(__file__).parent / "stored/v2/trained-run" / name
+    assert not TrainedOn.model(Source(ModelSpec("base"), {}, adapter, None)).complete
+
+
 def test_add_a_class_and_train_on_month_after_month(base, tmp_path, monkeypatch, no_kernels):
     monkeypatch.chdir(tmp_path)
     data = tiny.write_csv(tmp_path / "bank.csv", TICKETS)
@@ -170,13 +176,15 @@ def test_a_saved_adapter_loads_on_the_device_that_trained_it(base, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    "with_test, released_ids", [(False, "4d961917f215ee8d"), (True, "27b09776baf77925")]
+    "with_test, released_ids", [(False, "3ee3453442c90983"), (True, "a4268d884e8adb9a")]
 )
 def test_a_released_run_keeps_its_rows_until_its_data_changes(
     with_test, released_ids, base, tmp_path
 ):
     """The hashes are of the ids that version 0.1 itself gave for these rows."""
-    rows = [(f"{tiny.word(n % 70)} order {n % 140}", "ab"[n % 2]) for n in range(200)]
+    rows = [
+        (f"{tiny.word(n % 70)} order {n % 140}", ("a b", "c", "a_b")[n % 3]) for n in range(200)
+    ]
     asked = {"data": tiny.write_csv(tmp_path / "orders.csv", rows), "model": base, "device": "cpu"}
     if with_test:
         asked["test_data"] = tiny.write_csv(tmp_path / "test.csv", rows[:30] + rows[:5])
@@ -197,5 +205,5 @@ def test_a_released_run_keeps_its_rows_until_its_data_changes(
         assert Run(folder).facts("task")["ids_sha256"][:16] == released_ids
         again = open_run(None, folder, asked, keep_settings=False)
         assert ids(again)[:16] == released_ids
-    tiny.write_csv(asked["data"], [*rows, ("one more", "a")])
+    tiny.write_csv(asked["data"], [*rows, ("one more", "c")])
     assert ids(again) == ids(open_run(None, tmp_path / "new", asked, keep_settings=False))

@@ -66,24 +66,25 @@ def as_task(
     shares: Sequence[float] = SHARES,
     seed: int = 0,
     trained_on: Container[str] = (),
-    as_released: bool = False,
+    released_class_of: dict[str, int] | None = None,
 ) -> Task:
     """Split the data. Test data, if it follows in `read`, becomes `report`.
 
-    No row is held out whose group has a link in `trained_on`. `as_released` gives the rows that
-    version 0.1 gave, for a run that it stored.
+    No row is held out whose group has a link in `trained_on`. For a run that version 0.1 stored,
+    `released_class_of` gives the classes that it split by, and the rows are then those that it had.
     """
     _check_settings(shares, seed)
     rows, *tests = (replace(one.rows(class_of), named=one.groups) for one in read)
     test, hashes = tests[0] if tests else None, hashes_of(read)
-    if as_released:
-        parts = released_split.splits(rows, test, shares, seed)
+    if released_class_of is not None:
+        strata = [released_class_of[label] for label in read[0].labels or []] or [0] * len(rows)
+        parts = released_split.splits(rows, strata, test, shares, seed)
         rows = _without(rows, test, lambda some: [[identity(text)] for text in some.texts])
     else:
         rows = _without(rows, test, _links)
     also_in_test = len(read[0].ids) - len(rows)
     independent = [len(set(groups_of(one.texts, one.named))) for one in (rows, *tests)]
-    if not as_released:
+    if released_class_of is None:
         _check_enough(rows, independent[0], also_in_test, classes)
         parts = _splits(rows, test, shares, seed, trained_on)
         # The hashes tell a later notebook whether it has the rows that the first one had.

@@ -4,7 +4,7 @@ It stays so that a run which that version stored gets its own rows again. Never 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -13,12 +13,22 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.text import identity
 
 
-def splits(rows: Rows, test: Rows | None, shares: Sequence[float], seed: int) -> list[Rows]:
-    """The rows for training, tuning, certifying and reporting."""
+def own_classes(labels: Iterable[str], label_map: dict[str, str]) -> dict[str, int]:
+    """Each label's class, when `late fee` and `late_fee` were still two."""
+    new = {old.casefold(): name for old, name in label_map.items()}
+    names = {label: new.get(label.casefold(), label).casefold() for label in labels}
+    numbers = {name: number for number, name in enumerate(set(names.values()))}
+    return {label: numbers[name] for label, name in names.items()}
+
+
+def splits(
+    rows: Rows, classes: Sequence[int], test: Rows | None, shares: Sequence[float], seed: int
+) -> list[Rows]:
+    """The rows for training, tuning, certifying and reporting. `classes` has one for each row."""
     test_keys = [identity(text) for text in test.texts] if test else []
     in_test = set(test_keys)
-    rows = rows.take(i for i, text in enumerate(rows.texts) if identity(text) not in in_test)
-    labels = [0] * len(rows) if rows.labels is None else rows.labels.tolist()
+    kept = [i for i, text in enumerate(rows.texts) if identity(text) not in in_test]
+    rows, labels = rows.take(kept), [classes[i] for i in kept]
     keys = [identity(text) for text in rows.texts]
     parts = [rows.take(part) for part in _split(keys, labels, shares[: 3 if test else 4], seed)]
     if test:

@@ -97,7 +97,7 @@ def first_available() -> tuple[Settings, str]:
 
 
 def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
-    from jouleroute.data import own, usable
+    from jouleroute.data import own, released_split, usable
     from jouleroute.data.columns import Wanted
 
     if not settings.data:
@@ -113,7 +113,8 @@ def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
         shares,
         seed,
     ]:
-        task = as_task(as_released=True)
+        apart = released_split.own_classes(class_of, settings.label_map or {})
+        task = as_task(released_class_of=class_of if model_classes else apart)
         if not own.holds_out(task, _trained_on(settings, besides=kept["models"])):
             rows = sum(len(one.ids) for one in read) - task.notes["rows_also_in_test"]
             if task.notes["independent_rows"] < rows - task.notes["repeated_texts"]:
