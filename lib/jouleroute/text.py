@@ -9,6 +9,17 @@ Text = str | tuple[str, str]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class QuotingWarning(UserWarning):
+    """A warning that shows some of a user's text where `message` has `{}`.
+
+    A run keeps only `unquoted`, since its folder holds no user's text.
+    """
+
+    def __init__(self, message: str, quote: str):
+        super().__init__(message.replace("{}", quote, 1))
+        self.unquoted = message.replace("{}", "[see `jouleroute preview`]", 1)
+
+
 @overload
 def clean(text: str) -> str: ...
 @overload

@@ -12,6 +12,7 @@ from jouleroute.data.task import Task
 from jouleroute.errors import JouleRouteError
 from jouleroute.study import settings as studies
 from jouleroute.study.settings import Settings
+from jouleroute.text import QuotingWarning
 
 if TYPE_CHECKING:
     from jouleroute.models.trained_on import TrainedOn
@@ -24,7 +25,8 @@ def load_task(settings: Settings) -> Task:
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always", UserWarning)
             task = _own_task(settings, source.classes)
-        messages = (str(one.message) for one in raised if one.category is UserWarning)
+        ours = [one.message for one in raised if one.category in (UserWarning, QuotingWarning)]
+        messages = (m.unquoted if isinstance(m, QuotingWarning) else str(m) for m in ours)
         task.warnings.extend(dict.fromkeys(messages))
         for message in task.warnings:
             warnings.warn(message, stacklevel=1)
