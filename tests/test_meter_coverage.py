@@ -50,7 +50,7 @@ def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
 def test_each_ratio_in_time_says_so(on_gpu, monkeypatch):
     assert duels.router_against(on_gpu, "tfidf").unit == "seconds"
     assert duels.router_against(on_gpu, "full").unit == "net_joules"
-    cells = [row["Texts per joule"] for row in duels.shortlist(on_gpu)]
+    cells = [row["Texts per joule"] for row in duels.shortlist(on_gpu, None)]
     assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 1
     lines = view.contenders(on_gpu).data.splitlines()
     assert all(("unmetered" in line) == ("int8" in line or "IDF" in line) for line in lines)
