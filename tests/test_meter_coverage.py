@@ -1,17 +1,22 @@
 """Contenders are compared in joules only where the meter covers both."""
 
 import shutil
+from math import nan
 
 import matplotlib.pyplot as plt
 import pytest
 
 import known_power
 from jouleroute import Run
+from jouleroute.energy.meters import find_meter
+from jouleroute.lab.protocol import Rig
 from jouleroute.lab.views import frontier as view
+from jouleroute.lab.views import speed as speed_view
 from jouleroute.report import duels
-from jouleroute.tables import rivals, timings
+from jouleroute.tables import rivals, speed, timings
 from jouleroute.tables.verify import verify
 from notebooks import execute
+from standins import World
 
 
 def dearer_deeper(world, index):
@@ -35,16 +40,36 @@ def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
     costs = timings.read_windows(on_gpu, "rivals").set_index("workload")
     on_cpu = [key for key in costs.index if key == "tfidf" or key.endswith("int8")]
     assert set(costs.index[costs.gross_joules.isna()]) == set(on_cpu) > {"tfidf"}
-    speed, tokens = rivals.speed(on_gpu, "full").speed, on_gpu.outputs("report").tokens.mean()
+    gain, tokens = rivals.speed(on_gpu, "full").speed, on_gpu.outputs("report").tokens.mean()
     full_seconds = known_power.joules(tokens, 4) / known_power.WATTS
-    assert speed["tfidf"] == pytest.approx(
+    assert gain["tfidf"] == pytest.approx(
         full_seconds / known_power.SECONDS_PER_WORD_COUNT, rel=0.05
     )
     # Embedding takes half a layer's time. The ratio of times would be 4.5 / 1.5.
-    assert speed["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.08)
+    assert gain["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.08)
     against_tfidf = rivals.speed(on_gpu, "tfidf").speed
     assert against_tfidf["full"] / against_tfidf["cut-1"] == pytest.approx(1 / 3, rel=0.05)
     verify(on_gpu.folder)
+
+
+def test_the_benchmark_gives_no_joules_to_graphs_under_a_gpus_meter(heads_run, tmp_path):
+    run = Run.begin("bench", None, heads_run)
+    heats = {
+        "graphs": {"Router, exported, int8": 0.05, "Small, ONNX, int8": 0.05},
+        "modules": {speed.REFERENCE: 50, "Best router, float16": 25},
+    }
+    with World(tmp_path / "world", "nvml") as world:
+        rig = Rig(run, "cpu", *find_meter("nvml", "cuda"))
+        for heat, watts in heats.items():
+            rig.measure(heat, {n: lambda w=w: [world.work(0.1, w)] for n, w in watts.items()})
+    timed = {"seconds": [1], "latencies": [1], "predictions": run.outputs("report").labels}
+    timed |= {"precision": "any", "peak_memory_gb": 1, "token_layers": 1}
+    field = dict.fromkeys([*heats["graphs"], *heats["modules"]], timed)
+    run.save_measurement("bench", {"repeats": 1, "contenders": field, "peak_per_second": {}})
+    joules = speed.speed_field(run).gross_joules.tolist()
+    assert joules == pytest.approx([nan, nan, 5.2, 2.7], rel=0.04, nan_ok=True)
+    assert "gross_joules" not in set(speed.speed_duels(run).measure)
+    assert sum("unmetered" in row["Energy, mJ"] for row in speed_view.timings(run)) == 2
 
 
 def test_each_ratio_in_time_says_so(on_gpu, monkeypatch):

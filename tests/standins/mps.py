@@ -46,7 +46,7 @@ class Mps(TorchFunctionMode):
         name, kwargs = function.__name__, kwargs or {}
         if name == "__get__" and function.__self__ is Tensor.device:
             return torch.device("mps:0") if on_mps(args[0]) else function(*args)
-        if name in MAY_MIX or function is torch.device:
+        if name in MAY_MIX or name == "__len__" or function is torch.device:
             return function(*args, **kwargs)
         given = (*args, *kwargs.values())
         tensors, target = (
