@@ -215,6 +215,14 @@ def test_the_command_certifies_int8_on_the_runs_own_rows(heads_run, tmp_path, ca
     assert config(tmp_path / "x")["certificate"]["rows"] == 70
 
 
+def test_rows_of_one_group_count_once_in_an_exports_certificate(home, tmp_path):
+    rows = [(text, f"customer {row // 4}") for row, text in enumerate(TEXTS)]
+    table = tiny.write_csv(tmp_path / "new.csv", rows, ("text", "who"))
+    flags = ["--data", table, "--group-column", "who"]
+    assert main(["export", str(home / "router"), str(tmp_path / "x"), *flags]) == 0
+    assert config(tmp_path / "x")["certificate"]["rows"] == len(TEXTS) / 4
+
+
 def test_the_readmes_example_and_router_load_need_no_torch(home, router):
     example = re.search("```python\n(.*?)```", (home / "float32/README.md").read_text(), re.S)[1]
     ours = "from jouleroute import Router\nprint(*Router.load('.')(texts)[1])"

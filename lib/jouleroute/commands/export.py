@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jouleroute.commands.route import add_data_flags, read_texts
+from jouleroute.commands.route import add_data_flags, read_texts, source_and_flags
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import read_json
 from jouleroute.text import Text
@@ -19,21 +19,25 @@ def add_arguments(add: Callable[..., Any]) -> None:
     add("--tolerance", type=float, metavar="SHARE", help="use the threshold certified for this")
     add("--data", metavar="FILE", help="texts to certify the file on (default: the run's, in int8)")
     add("--model", metavar="FOLDER", help="where the backbone is, if it has moved")
+    add("--group-column", metavar="C", help="rows of --data that share this column count as one")
     add_data_flags(add)
 
 
 def export(arguments: Any) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
-    from jouleroute.models import exporting, saved
+    from jouleroute.data.incoming import grouped
+    from jouleroute.models import certifying, exporting, saved
     from jouleroute.models.router import Router
 
-    if not arguments.data and (
-        arguments.text_column or arguments.pair_column or arguments.encoding
-    ):
+    columns = (arguments.text_column, arguments.pair_column, arguments.group_column)
+    if not arguments.data and (any(columns) or arguments.encoding):
         raise JouleRouteError("The columns and the encoding describe --data, which was not given.")
     router, texts = Router.load(arguments.router, arguments.model, device="cpu"), None
     folder = arguments.folder.expanduser()
-    if arguments.data:
+    if arguments.group_column:
+        source, flags = source_and_flags(arguments.data, arguments, router)
+        texts = certifying.distinct(router, *grouped(source, arguments.group_column, **flags))
+    elif arguments.data:
         texts = [text for batch in read_texts(arguments.data, arguments, router) for text in batch]
     elif arguments.precision == "int8" and router._guarantee:
         texts = certifying_texts(arguments.router)
