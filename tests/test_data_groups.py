@@ -77,7 +77,7 @@ def test_a_long_chain_of_pairs_is_trained_on_and_never_wasted(seed):
 
 def test_few_queries_with_many_passages_are_refused_with_a_way_that_works():
     data = pairs((i % 8, i) for i in range(100, 500))
-    with pytest.raises(JouleRouteError, match="has 8 independent.*join each pair into one text"):
+    with pytest.raises(JouleRouteError, match="as 8 independent.*join each pair into one text"):
         load(data)
     joined = data.assign(text=data.text + " " + data.pop("text_pair"))
     assert load(joined.drop(columns="text_pair", errors="ignore")).notes["independent_rows"] == 400

@@ -176,7 +176,7 @@ def _check_enough(rows: Rows, independent: int, also_in_test: int, classes: list
     if independent < limits.MIN_TEXTS:
         besides = f", besides {also_in_test:,} rows related to the test data" * bool(also_in_test)
         raise JouleRouteError(
-            f"Too few rows: the data has {independent} independent ones{besides}. At least "
+            f"Too few rows: the data counts as {independent} independent{besides}. At least "
             f"{limits.MIN_TEXTS} are needed, and a few hundred for a useful answer."
             f"{_why_few(rows, independent)}"
         )
