@@ -178,7 +178,7 @@ class Trainee:
         self.trained_on |= TrainedOn.rows(rows)
         self.checkpoints.append(checkpoint)
         losses = self._resume(checkpoint, optimiser) if checkpoint.exists() else []
-        name = f"training {recipe.cut} layers" if recipe.cut else "training to exit"
+        name = f"training to layer {recipe.cut}" if recipe.cut else "training to exit"
         if losses:
             print(
                 f"Resuming {name} after step {len(losses):,} of {recipe.steps:,}.", file=sys.stderr
