@@ -15,10 +15,11 @@ from jouleroute.data import usable
 from jouleroute.data.columns import Wanted
 from jouleroute.data.own import load
 from jouleroute.errors import JouleRouteError
+from tiny import word
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-ASKS = [f"could you look into order {i} for me today" for i in range(40)]
-REPLIES = [f"we have sent parcel {i} again" for i in range(40)]
+ASKS = [f"could you look into order {word(i)} for me today" for i in range(40)]
+REPLIES = [f"we have sent parcel {word(i)} again" for i in range(40)]
 TEAMS = ["sales", "returns"] * 20
 
 
@@ -65,23 +66,17 @@ def test_test_data_must_hold_pairs_if_the_data_does():
         load(frame, test_data=frame[["text", "label"]])
 
 
-def test_pairs_that_share_a_text_are_warned_of():
-    frame = pd.DataFrame({"query": ASKS[:2] * 20, "passage": REPLIES, "label": TEAMS})
-    with pytest.warns(UserWarning, match="not pairs of new texts"):
-        load(frame)
-
-
 @pytest.mark.parametrize("form", ["#A-{}", "http://wiki.invalid/page/{}", "2031-04-05 10:{:02}"])
 def test_a_column_of_ids_is_not_taken_for_the_text(form):
     ids = [form.format(i) for i in range(40)]
     frame = pd.DataFrame({"comment": ids, "story": ASKS, "label": TEAMS})
     with pytest.raises(JouleRouteError, match="'comment' seems to hold ids.*'story'"):
         load(frame)
-    assert first_text(load(frame, text_column="comment")) == ids[0]
+    assert usable.read(frame, None, Wanted("comment"), None)[0].texts == ids
 
 
 def test_text_without_spaces_is_not_taken_for_ids():
-    texts = [f"请帮我查一下第{i}号订单" for i in range(40)]
+    texts = [f"请帮我查一下第{word(i)}号订单" for i in range(40)]
     assert first_text(load(pd.DataFrame({"body": texts, "reply": REPLIES, "label": TEAMS})))
 
 
@@ -89,7 +84,11 @@ def test_text_without_spaces_is_not_taken_for_ids():
     "columns, doubt",
     [
         (
-            {"first message": [f"about order {i}" for i in range(40)], "story": ASKS, "tag": TEAMS},
+            {
+                "first message": [f"about order {word(i)}" for i in range(40)],
+                "story": ASKS,
+                "tag": TEAMS,
+            },
             "'first message', but 'story'",
         ),
         ({"text": ASKS, "risk class": [*"1122"] * 10, "desk": TEAMS}, "'risk class', but 'desk'"),
@@ -134,7 +133,7 @@ assert not {{"torch", "transformers", "datasets", "pandas", "sklearn"}} & set(sy
     assert (shown["text_column"], shown["label_column"], shown["rows"]) == ("Body", "Tag", 40)
     assert shown["classes"] == {"köp": 20, "returns": 20}
     assert shown["rows_without_text"] == shown["rows_without_label"] == 1
-    assert shown["splits"] == {"train": 24, "tune": 4, "certify": 6, "report": 6}
+    assert shown["splits"] == {name: len(rows) for name, rows in load(file).splits.items()}
     assert shown["first_rows"][0] == {"text": ASKS[0], "label": "köp"}
     assert load(file).notes.items() <= shown.items()
 

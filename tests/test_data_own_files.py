@@ -15,11 +15,12 @@ import pytest
 from jouleroute.data import limits
 from jouleroute.data.own import load
 from jouleroute.errors import JouleRouteError
+from tiny import word
 
 TEXTS = ["café “ok”", "one, two; three", '"No", he said', "two\nlines", "NA", "null", "007"]
-TEXTS += [f"ticket {i}" for i in range(20)]
+TEXTS += [f"ticket {word(i)}" for i in range(20)]
 ROWS = [(text, ["NA", "007", "=1+1"][i % 3]) for i, text in enumerate(TEXTS)]
-PLAIN = [(f"ticket {i}", "ab"[i % 2]) for i in range(24)]
+PLAIN = [(f"ticket {word(i)}", "ab"[i % 2]) for i in range(24)]
 
 
 def written(rows=ROWS, header=("text", "label"), **dialect):
@@ -144,11 +145,11 @@ def test_whole_numbers_have_no_decimal_point(read):
 
 def test_half_an_emoji_is_replaced(read):
     content = "\n".join(json.dumps({"text": a + "\ud83d", "label": b}) for a, b in PLAIN)
-    assert parsed(read(content, "data.jsonl"))[0] == ("ticket 0\ufffd", "a")
+    assert parsed(read(content, "data.jsonl"))[0] == ("ticket a\ufffd", "a")
 
 
 def test_plain_lines_keep_their_commas_and_quotes(read):
-    texts = ["Thanks, great review", '"Yes"', *(f"hello, number {i}" for i in range(20))]
+    texts = ["Thanks, great review", '"Yes"', *(f"hello, number {word(i)}" for i in range(20))]
     expected = [(text, None) for text in texts]
     assert parsed(read("\n".join(texts), "data.txt", model_classes=["a", "b"])) == expected
     one_column = written([[text] for text in texts], ["text"])
@@ -219,7 +220,7 @@ def test_a_sheet_by_name(read, tmp_path):
     ],
 )
 def test_a_code_page_is_recognised_and_named(read, text, encoding):
-    rows = [(f"{text} {i}", "ab"[i % 2]) for i in range(24)]
+    rows = [(f"{text} {word(i)}", "ab"[i % 2]) for i in range(24)]
     with pytest.warns(UserWarning, match=f"read as {encoding}"):
         assert parsed(read(written(rows).encode(encoding))) == rows
 
@@ -232,7 +233,7 @@ def test_a_named_encoding_is_taken_without_a_doubt(read):
 @pytest.mark.parametrize("text", ["late; again", "it's late", "two\nlines"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_single_quotes_that_only_one_late_row_needs(read, text, order):
-    rows = [*((f"ticket {i}", "ab"[i % 2]) for i in range(300)), (text, "a")]
+    rows = [*((f"ticket {word(i)}", "ab"[i % 2]) for i in range(300)), (text, "a")]
     header = ("text", "label")[::order]
     content = written([row[::order] for row in rows], header, delimiter=";", quotechar="'")
     assert parsed(read(content)) == rows

@@ -8,6 +8,7 @@ import pytest
 from jouleroute import network
 from jouleroute.data import hub, own
 from jouleroute.errors import JouleRouteError
+from tiny import word
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,8 @@ def test_class_names_and_the_first_labelled_test_split(monkeypatch, test_labels,
     )
     splits = {
         name: datasets.Dataset.from_dict(
-            {"sentence": [f"{name} {i}" for i in range(len(labels))], "label": labels}, features
+            {"sentence": [f"{name} {word(i)}" for i in range(len(labels))], "label": labels},
+            features,
         )
         for name, labels in {
             "train": [0, 1] * 15,
@@ -69,6 +71,6 @@ def test_class_names_and_the_first_labelled_test_split(monkeypatch, test_labels,
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: available[name])
     task = own.load("owner/mail:en")
     rows = task.splits["report"]
-    assert rows.texts == [f"{report} 0", f"{report} 1"]
+    assert rows.texts == [f"{report} a", f"{report} b"]
     assert [task.classes[label] for label in rows.labels] == ["ham", "spam"]
     assert task.notes["own_test_split"]

@@ -211,10 +211,11 @@ def test_a_time_budget_shortens_training_once_and_for_all(tmp_path, monkeypatch)
     trainee = Trainee(model.source.spec, CLASSES, training.default_recipe(len(ROWS), 8, model))
     monkeypatch.setattr(trainee, "seconds_per_step", lambda *_: 1.0)
     # Cut to 1 and 2 of 4 layers, the rivals add three quarters.
-    assert training.plan(trainee, ROWS, joint, None) == (trainee.recipe, pytest.approx(175 / 60))
-    assert training.plan(trainee, ROWS, joint, 1)[0].steps == 34
+    plan = training.plan(trainee, ROWS, joint, None)
+    assert (plan.recipe, plan.minutes) == (trainee.recipe, pytest.approx(175 / 60))
+    assert training.plan(trainee, ROWS, joint, 1).recipe.steps == 34
     monkeypatch.setattr(trainee, "seconds_per_step", lambda *_: 2.0)
-    assert training.plan(trainee, ROWS, joint, 1)[0].steps == 34  # or a restart could not resume
+    assert training.plan(trainee, ROWS, joint, 1).recipe.steps == 34  # a restart must resume
     with pytest.raises(JouleRouteError, match="allows only 1 steps"):
         training.plan(trainee, ROWS, joint, 0.1)
 

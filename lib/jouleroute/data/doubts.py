@@ -9,6 +9,7 @@ from typing import Any
 from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Columns, Wanted, repeats
 from jouleroute.data.table import Table, listed
 from jouleroute.errors import JouleRouteError
+from jouleroute.text import QuotingWarning
 
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|\S+")  # Thai, Japanese and Chinese use no spaces.
 _TAG = re.compile(r"__\w+__\S+|[^\W\d]+:\w+|\[\w+\]|^\d+(?=\t)")
@@ -27,7 +28,7 @@ def check(table: Table, wanted: Wanted, found: Columns) -> None:
         wanted.every_row and table.skipped and f"Rows skipped above the header: {table.skipped}.",
     ]
     for doubt in filter(None, doubts):
-        warnings.warn(str(doubt), stacklevel=2)
+        warnings.warn(doubt if isinstance(doubt, Warning) else str(doubt), stacklevel=2)
 
 
 def _rival_text(table: Table, wanted: Wanted, text: int, unused: list[int]) -> str | None:
@@ -55,16 +56,17 @@ def _rival_label(table: Table, label: int, unused: list[int]) -> str | None:
     return None
 
 
-def _unknown_header(texts: list[str], labels: list[str], must_line_up: bool) -> str | None:
+def _unknown_header(texts: list[str], labels: list[str], must_line_up: bool) -> Warning | None:
     if labels.count(labels[0]) == 1 if labels else must_line_up and len(texts[0].split()) == 1:
-        return (
-            f"The first row, {listed(texts[:1] + labels[:1])}, is read as data. If it is a "
-            "header, give the columns by name, as in --text-column."
+        return QuotingWarning(
+            "The first row, {}, is read as data. If it is a "
+            "header, give the columns by name, as in --text-column.",
+            listed(texts[:1] + labels[:1]),
         )
     return None
 
 
-def _label_in_text(texts: list[str], labels: list[str]) -> str | None:
+def _label_in_text(texts: list[str], labels: list[str]) -> Warning | None:
     """Texts that nearly all start or end with their label, or with a tag that could be one."""
     if labels:
         ends = [re.findall(r"[^\W_]+", text.casefold()) for text in texts]
@@ -73,16 +75,18 @@ def _label_in_text(texts: list[str], labels: list[str]) -> str | None:
             n and n in (w[: len(n)], w[1 : len(n) + 1], w[-len(n) :]) for w, n in zip(ends, names)
         ]
         if fmean(map(bool, leaks)) > 0.9:
-            return (
-                f"The texts hold their own label, as in {listed(texts[:1])}. That leak makes any "
-                "accuracy meaningless: take it out."
+            return QuotingWarning(
+                "The texts hold their own label, as in {}. That leak makes any "
+                "accuracy meaningless: take it out.",
+                listed(texts[:1]),
             )
         return None
     tags = [found[0] for text in texts if (found := _TAG.match(text))]
     if len(tags) > 0.9 * len(texts) and repeats(tags):
-        return (
-            f"The texts start with a prefix such as {tags[0]!r}, which is read as part of them. "
-            "If it is a label, give it a column of its own."
+        return QuotingWarning(
+            "The texts start with a prefix such as {}, which is read as part of them. "
+            "If it is a label, give it a column of its own.",
+            repr(tags[0]),
         )
     return None
 

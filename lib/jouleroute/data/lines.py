@@ -14,7 +14,7 @@ import chardet
 from jouleroute.data.limits import MAX_TEXT_CHARACTERS
 from jouleroute.data.table import listed
 from jouleroute.errors import JouleRouteError
-from jouleroute.text import plain
+from jouleroute.text import QuotingWarning, plain
 
 CHUNK_BYTES = 1 << 16
 BATCH_CHARACTERS = 1_000_000
@@ -69,11 +69,11 @@ class Decoder:
         words = (word for line in lines if not line.isascii() for word in line.split())
         if self.guessed and (shown := list(islice(filterfalse(str.isascii, words), 3))):
             self.guessed = False
-            warnings.warn(
-                f"The text is not UTF-8, and is read as {self.name}: {listed(shown)}. "
-                "If that is wrong, name its encoding with --encoding.",
-                stacklevel=2,
+            message = (
+                f"The text is not UTF-8, and is read as {self.name}: {{}}. "
+                "If that is wrong, name its encoding with --encoding."
             )
+            warnings.warn(QuotingWarning(message, listed(shown)), stacklevel=2)
 
     def mend(self, line: str) -> str:
         """Drop what is left of a line end, and the marks of files that were joined."""

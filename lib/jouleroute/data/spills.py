@@ -7,6 +7,7 @@ from itertools import takewhile
 from jouleroute.data.columns import Columns
 from jouleroute.data.table import Table, as_text, listed
 from jouleroute.errors import JouleRouteError
+from jouleroute.text import QuotingWarning
 
 
 def joined(table: Table, found: Columns) -> Table:
@@ -36,11 +37,11 @@ def _joined(table: Table, text: int, found: Columns) -> Table:
     between = f"{table.separator.strip()} "
     for row, rest in rests.items():
         texts[row] = between.join(filter(None, [texts[row], *rest]))
-    warnings.warn(
+    message = (
         f"In {len(rests):,} of {len(texts):,} rows the text spills into columns with no name, "
-        f"first in data row {first + 1:,}: {listed(rests[first], 3)}. Those cells are joined to "
-        "the end of the text. If they are no part of it, name their columns.",
-        stacklevel=2,
+        f"first in data row {first + 1:,}: {{}}. Those cells are joined to "
+        "the end of the text. If they are no part of it, name their columns."
     )
+    warnings.warn(QuotingWarning(message, listed(rests[first], 3)), stacklevel=2)
     changed = {text: texts} | dict.fromkeys(extra, [""] * len(texts))
     return replace(table, column=lambda i: changed[i] if i in changed else table.column(i))

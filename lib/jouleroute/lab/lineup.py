@@ -210,8 +210,9 @@ class Lineup:
             recipe = replace(Recipe(**run.facts("training")["recipe"]), cut=depth)
             trainee = Trainee(model.source.spec, self.task.classes, recipe, model.device)
             trainee.fit(*Workbench.untrained(run).lessons(), training.checkpoints())
-            folder = training.checkpoints() / f"rival-{trainee.history[:16]}"
+            folder = run.product("trained-rival")
             trainee.save(folder, with_heads=False)
+            training.discard(trainee.checkpoints)
             model = trainee.load_saved(folder)
             self.add_fixed("rival", "trained", model, self.refitted(model, trainee.exit_heads()))
         else:
