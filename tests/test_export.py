@@ -254,10 +254,10 @@ def test_a_tolerance_sets_the_graphs_own_threshold(
 
 def test_a_tolerance_in_int8_is_certified_on_the_files_own_answers(home, router, tmp_path):
     with pytest.raises(JouleRouteError, match="Nothing certifies.*--data FILE"):
-        exporting.export(router, tmp_path, "int8", None, 0.5)
+        router.export(tmp_path, "int8", tolerance=0.5)
     with pytest.raises(JouleRouteError, match="between 0 and 1"):
-        exporting.export(router, tmp_path, "int8", TEXTS, 2)
-    exporting.export(router, tmp_path, "int8", TEXTS, 0.5)
+        router.export(tmp_path, "int8", TEXTS, tolerance=2)
+    router.export(tmp_path, "int8", TEXTS, tolerance=0.5)
     full = router.answers(TEXTS, 0).probabilities.argmax(1)
     said = config(tmp_path)
     assert said["threshold"] > router.threshold and said["certificate"]["tolerance"] == 0.5
@@ -272,7 +272,7 @@ def test_the_docs_node_example_answers_as_the_router_at_the_exported_tolerance(r
     # The install script only fetches GPU libraries.
     install = ["npm", "install", "--prefix", ".", "--ignore-scripts", "--no-audit", *packages]
     subprocess.run(install, cwd=tmp_path, check=True)
-    exporting.export(router, tmp_path / "served", "float32", None, 0.02)
+    router.export(tmp_path / "served", tolerance=0.02)
     texts = [*TEXTS[:30], " ".join(TEXTS), " a refund\n", ""]
     printed = subprocess.check_output(["node", "classify.mjs", *texts], cwd=tmp_path, text=True)
     shutil.rmtree(tmp_path / "node_modules")  # 300 MB, which pytest would keep

@@ -1,88 +1,39 @@
-"""What was written against the first release still runs, and what it stored still opens."""
+"""What a release stored still opens."""
 
-import inspect
 import json
-import pkgutil
 import shutil
 
 import numpy as np
 import pytest
 
-import jouleroute
 from jouleroute import Router, Run
-from jouleroute.cli import main, parser
-from jouleroute.report import rendering
+from jouleroute.cli import main
+from jouleroute.report import advice, rendering
 from jouleroute.tables.verify import verify
-from notebooks import execute
-from stored import FIRST, STORED
+from stored import STORED
 
-INTERFACE = json.loads((FIRST / "interface.json").read_text())
 TEXTS = (STORED / "texts.txt").read_text().splitlines()
 
 
-def fault_of(name, released):
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return "is gone"
-    if released is None:
-        return None
-    now = inspect.signature(found).parameters.values()
-    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
-    named = [stars.get(p.kind, "") + p.name + "=" * (p.default is not p.empty) for p in now]
-    kept = [one for one in released if not one.startswith("*")]
-    same_start = all(
-        new.startswith(old) and new.rstrip("=") == old.rstrip("=") for old, new in zip(kept, named)
-    )
-    added_optional = all(new.endswith("=") or "*" in new for new in named[len(kept) :])
-    starred = set(released) - set(kept) <= set(named)
-    fits = len(named) >= len(kept) and same_start and added_optional and starred
-    return None if fits else f"took {released}, and takes {named}"
+@pytest.mark.parametrize(("version", "checked"), [("v1", (62, 27)), ("v2", (0, 0))])
+def test_a_published_run_verifies(version, checked):
+    assert verify(STORED / version / "published") == checked
 
 
-def test_every_released_function_class_and_method_takes_its_released_arguments():
-    faults = {name: fault_of(name, released) for name, released in INTERFACE["callables"].items()}
-    assert {name: fault for name, fault in faults.items() if fault} == {}
-    assert fault_of("jouleroute.gates:replay", ["outputs"]) and fault_of("jouleroute.gates:no", [])
-
-
-def test_every_released_flag_is_still_there():
-    commands = parser()._subparsers._group_actions[0].choices
-    for name, flags in INTERFACE["flags"].items():
-        assert set(flags) <= {
-            s for action in commands[name]._actions for s in action.option_strings
-        }
-
-
-@pytest.mark.parametrize(
-    "path", sorted((FIRST / "notebooks").rglob("*.ipynb")), ids=lambda p: p.stem
-)
-def test_every_released_notebook_parameter_is_still_there(path):
-    def parameters(notebook):
-        cells = json.loads(notebook.read_text())["cells"]
-        (cell,) = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
-        exec("".join(cell["source"]), {}, found := {})
-        return set(found)
-
-    now = jouleroute.files.BUNDLED / path.relative_to(FIRST)
-    assert parameters(path) <= parameters(now)
-
-
-def test_the_released_notebooks_run_unedited_and_certify_what_todays_do(
-    tiny_study, heads_run, tmp_path
-):
-    for path in sorted((FIRST / "notebooks").glob("*.ipynb")):
-        execute(path, study=tiny_study, run_dir=tmp_path / "old")
-    old, new = Run(tmp_path / "old"), Run(heads_run)
-    for name in ("baseline", "certified", "curve", "by_class"):
-        assert old.table(name).equals(new.table(name))
-    verify(old.folder)
-    tour = execute(FIRST / "notebooks/recipes/tour.ipynb", run_dir=old.folder)
-    assert tour["router"].threshold == old.table("certified").threshold[0]
-
-
-def test_the_first_published_run_verifies():
-    assert verify(FIRST / "published") == (62, 27)
+def test_a_stored_rival_is_no_longer_advised_nor_audited_against_itself(tmp_path, needs_quarto):
+    folder = shutil.copytree(STORED / "v2/trained-run", tmp_path / "run")
+    assert Run(folder).table("rivals").query("recommended").key.item() == "tfidf"
+    page = " ".join(rendering.render(folder).read_text().split())
+    assert "The verdict: use the trained router" in page
+    assert "router-recommended" not in advice.closing_words(Run(folder))
+    verify(folder)
+    stored = json.loads((folder / "router/router.json").read_text())
+    stored["model"]["name"] = str(STORED / "model")  # the backbone has moved
+    (folder / "router/router.json").write_text(json.dumps(stored))
+    rival, router = (Router.load(folder / name) for name in ("router-recommended", "router"))
+    texts = [*TEXTS, "hotel refund", "actor flight fee", "plot room", "beach invoice scene"]
+    differed = sum(a.label != b.label for a, b in zip(rival(texts), router(texts, 0)))
+    assert rival.audit(texts).differed == differed > 0
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

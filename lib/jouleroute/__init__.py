@@ -5,11 +5,9 @@ The names here are the public interface. They load on first use, so that
 """
 
 import os
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jouleroute import aliases
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
@@ -27,7 +25,6 @@ _HOMES = {
     "Run": "study.run",
     "run_study": "commands.pipeline",
 }
-sys.meta_path.append(aliases.Finder())
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker
 
 

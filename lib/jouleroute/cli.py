@@ -10,7 +10,6 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from jouleroute import aliases
 from jouleroute.errors import JouleRouteError
 
 # Each is a module of `commands` with `add_arguments`, and a function of the command's name.
@@ -18,7 +17,6 @@ COMMANDS = (
     *("run", "preview", "report", "verify", "compare"),
     *("route", "export", "audit", "bench", "joules", "doctor"),
 )
-__getattr__ = aliases.moved_from(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
-"""What each release stored, never to be edited. `model` is the tiny backbone of both runs.
+"""What each release stored, never to be edited. `model` is the tiny backbone of the small runs.
 
-`v1` is from commit 5255fd4, with its notebooks, its published run and a list of its interface.
+`v1` is from commit 5255fd4 and `v2` from 7560deb, each with its published run. `v2/trained-run`
+recommends a rival. `v3` has the formats that changed since.
 The counter logs are invented: 10 W and 100 W for four seconds.
 """
 

@@ -26,7 +26,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
 def export(arguments: Any) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
     from jouleroute.data.incoming import grouped
-    from jouleroute.models import certifying, exporting, saved
+    from jouleroute.models import certifying, saved
     from jouleroute.models.router import Router
 
     columns = (arguments.text_column, arguments.pair_column, arguments.group_column)
@@ -41,7 +41,7 @@ def export(arguments: Any) -> None:
         texts = [text for batch in read_texts(arguments.data, arguments, router) for text in batch]
     elif arguments.precision == "int8" and router._guarantee:
         texts = certifying_texts(arguments.router)
-    exporting.export(router, folder, arguments.precision, texts, arguments.tolerance)
+    router.export(folder, arguments.precision, texts, tolerance=arguments.tolerance)
     config = read_json(folder / saved.EXPORT)
     shown = {key: config[key] for key in ("gate", "threshold", "certified", "certificate")}
     print(json.dumps({"folder": str(arguments.folder), "precision": arguments.precision} | shown))

@@ -79,10 +79,14 @@ def run_study(
                 _execute(Run(run.folder), stage, meter, source, forced=only is not None)
             if source and source.done("bench"):
                 _borrow_benchmark(Run(run.folder), source)
-    if report:
-        from jouleroute.report.rendering import render
+    from jouleroute.report.advice import closing_words
+    from jouleroute.report.rendering import render
 
-        render(run.folder)
+    try:
+        if report:
+            render(run.folder)
+    finally:  # a report that cannot be rendered does not withhold the verdict
+        _say(closing_words(Run(run.folder)))
     return Run(run.folder)
 
 

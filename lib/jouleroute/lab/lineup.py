@@ -20,7 +20,8 @@ from jouleroute.lab.workbench import Workbench
 from jouleroute.models import certifying, lexical, saved, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.guarantee import Guarantee
-from jouleroute.models.heads import Heads, uncached_logits
+from jouleroute.models.heads import Heads
+from jouleroute.models.live import scorer
 from jouleroute.models.router import Router
 from jouleroute.study.run import Run
 from jouleroute.tables import contenders, frontier
@@ -51,12 +52,14 @@ class Lineup:
         """Record `name.SPLIT`. `classes` names the heads' outputs, if in an order of their own."""
         order = [(classes or self.task.classes).index(label) for label in self.task.classes]
         bench = next((one for one in self.benches if one.model is model), None)
-        for split in splits:
-            if bench and not classes:
+        if bench and not classes:
+            for split in splits:
                 self.run.save_outputs(f"{name}.{split}", bench.score([heads], split))
-                continue
+            return
+        logits_of = scorer(model, heads, len(order))
+        for split in splits:
             rows = self.task.splits[split]
-            logits = uncached_logits(model.backbone, heads, rows.texts)[..., order]
+            logits = logits_of(rows.texts)[..., order]
             tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
             outputs = Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
             self.run.save_outputs(f"{name}.{split}", outputs)
@@ -167,7 +170,7 @@ class Lineup:
     def add_lexical(self, train: Rows) -> None:
         """TF-IDF on words or on letters, whichever does better on the tuning rows."""
         own, tune, fitted = self.work.converged, self.task.splits["tune"], {}
-        groups = groups_of(train.texts) if own else None
+        groups = groups_of(train.texts, train.named) if own else None
         kinds = {"words": lexical.WORDS, "letters": lexical.LETTERS}
         # The protocol's penalty is too strong to learn a rare class, so users get a weak one too.
         for (name, terms), strength in product(kinds.items(), (4, 100) if own else (4,)):

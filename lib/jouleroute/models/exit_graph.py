@@ -38,16 +38,14 @@ def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
 
 @torch.inference_mode()
 def trace(
-    model: Model, heads: Heads, gate: Gate, graph: Graph, classes: int, pairs: bool
+    model: Model, heads: Heads, gate: Gate | None, graph: Graph, classes: int, pairs: bool
 ) -> onnx.ModelProto:
-    """The graph of a router that has no `obstacle`."""
+    """The graph of a router that has no `obstacle`. With no gate, it gives every head's logits."""
     backbone: Any = model.backbone  # it is given values of the graph in place of tensors
     ids, mask = (graph.input(n, "i8", ["rows", "tokens"]) for n in ("input_ids", "attention_mask"))
     types = graph.input("token_type_ids", "i8", ["rows", "tokens"]) if pairs else None
     if "token_type_ids" not in backbone.tokenizer.model_input_names:
         types = None  # transformers would not pass them on
-    threshold = graph.input("threshold", "f4", [])
-    graph.constant(float(gate.threshold), "threshold")  # its default
 
     def logits_of(head: int, hidden: Value, rows: TracedRows) -> Value:
         if head == len(heads.weight):
@@ -58,13 +56,19 @@ def trace(
             return linear(rows.pool(hidden, heads.pooling), weight, bias)
         return rows.pool(linear(hidden, weight, bias), "mean")  # far fewer numbers to average
 
-    def climb(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
-        """The probabilities and the layer of every row that reaches this head."""
+    def reach(head: int, hidden: Value, rows: TracedRows) -> tuple[Value, Value]:
+        """From the head before, the hidden states at this one and its logits."""
         for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
             hidden = backbone.block(index, hidden, rows)
         logits = logits_of(head, hidden, rows)
         if heads.shares is not None:
             logits = graph("Where", rows.unreadable, np.log(heads.shares), logits)
+        return hidden, logits
+
+    def climb(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
+        """The probabilities and the layer of every row that reaches this head."""
+        assert gate
+        hidden, logits = reach(head, hidden, rows)
         probabilities = graph("Softmax", logits)
         layer = graph("Expand", heads.layers[head], graph("Shape", rows.lengths))
         if head == len(heads.layers) - 1:
@@ -88,7 +92,15 @@ def trace(
     packed, rows = TracedRows.pack(ids, mask, types, *shape)
     if heads.shares is not None:
         rows = rows.noting_unreadable(ids, mask, backbone.meaningless)
-    probabilities, layer = climb(0, backbone.embed(packed, rows), rows, [])
+    hidden = backbone.embed(packed, rows)
+    if gate is None:
+        for head in range(len(heads.layers)):
+            hidden, logits = reach(head, hidden, rows)
+            graph.output(logits, f"head {head}", "f4", ["rows", classes])
+        return graph.model
+    threshold = graph.input("threshold", "f4", [])
+    graph.constant(float(gate.threshold), "threshold")  # its default
+    probabilities, layer = climb(0, hidden, rows, [])
     graph.output(probabilities, "probabilities", "f4", ["rows", classes])
     graph.output(layer, "layer", "i8", ["rows"])
     return graph.model

@@ -1,9 +1,10 @@
 """Live early exit in PyTorch: a frozen model and its heads, which really skips layers."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -16,15 +17,15 @@ from jouleroute.backbones import sources
 from jouleroute.backbones.forward import Live, default_chunk_tokens, windows
 from jouleroute.backbones.loading import Model, has_fingerprint, load_model
 from jouleroute.backbones.packing import Tokens
-from jouleroute.backbones.sessions import Encoded
+from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.devices import choose_device
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.gates import Gate
+from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
 from jouleroute.models.engine import Answers, Engine
 from jouleroute.models.graph_engine import GraphEngine
-from jouleroute.models.heads import Heads
+from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.text import Text
 
 _MPS = Lock()
@@ -90,20 +91,48 @@ def engine_for(
     model: Model, heads: Heads, gate: Gate, classes: int, chunk_tokens: int | None
 ) -> Engine:
     """In int8 the whole router runs as one graph, which is faster, wherever it can be one."""
-    if not model.arithmetic.startswith("int8"):
+    if not model.arithmetic.startswith("int8") or not (graph := _int8(model, heads, gate, classes)):
         return LiveEngine(model, heads, chunk_tokens)
+    about = (model.arithmetic, heads.layers, torch.get_num_threads())
+    return GraphEngine(graph, partial(_encode, model), *about)
+
+
+def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]], np.ndarray]:
+    """From texts to logits as (rows, heads, classes). In int8 they are an export's, to the bit."""
+    int8 = model.arithmetic.startswith("int8") and _rounds_embeddings(heads)
+    if not int8 or not (graph := _int8(model, heads, None, classes)):
+        return partial(uncached_logits, model.backbone, heads)
+    session = open_session(graph, torch.get_num_threads())
+
+    def logits(texts: Sequence[Text]) -> np.ndarray:
+        parts = batches(inputs := _encode(model, texts))
+        found = (session.run(None, padded([inputs[row] for row in rows], True)) for rows in parts)
+        return np.concatenate([np.stack(one, 1) for one in found])[np.concatenate(parts).argsort()]
+
+    return logits
+
+
+def _int8(model: Model, heads: Heads, gate: Gate | None, classes: int) -> bytes | None:
     from jouleroute.backbones.onnx_graph import Graph
     from jouleroute.models import exit_graph
 
-    if exit_graph.obstacle(model, heads, gate):
-        return LiveEngine(model, heads, chunk_tokens)
+    if exit_graph.obstacle(model, heads, gate or FULL_DEPTH):
+        return None
+    graph = Graph(int8=True, int8_tables=_rounds_embeddings(heads))
+    return exit_graph.trace(model, heads, gate, graph, classes, pairs=True).SerializeToString()
 
-    def encode(texts: Sequence[Text]) -> list[Encoded]:
-        return [(row.ids, row.types) for row in model.backbone.tokenize(texts)]
 
-    graph = exit_graph.trace(model, heads, gate, Graph(int8=True), classes, pairs=True)
-    about = (model.arithmetic, heads.layers, torch.get_num_threads())
-    return GraphEngine(graph.SerializeToString(), encode, *about)
+def _rounds_embeddings(heads: Heads) -> bool:
+    """Whether int8 rounds the embeddings too, as an export does.
+
+    Heads with no `shares` are the replications' or an earlier release's. Their stored int8 counts
+    were taken with float32 embeddings, and hold only for those.
+    """
+    return heads.shares is not None
+
+
+def _encode(model: Model, texts: Sequence[Text]) -> list[Encoded]:
+    return [(row.ids, row.types) for row in model.backbone.tokenize(texts)]
 
 
 def open_model(spec: ModelSpec, fingerprint: str | None, device: str, precision: str) -> Model:

@@ -286,16 +286,22 @@ class Router:
         return router
 
     def export(
-        self, folder: str | Path, precision: str = "float32", texts: Iterable[Text] | None = None
+        self,
+        folder: str | Path,
+        precision: str = "float32",
+        texts: Iterable[Text] | None = None,
+        *,
+        tolerance: float | None = None,
     ) -> "Router":
         """Write a folder that ONNX Runtime alone can run, and return it as a router.
 
         Given `texts`, the file itself is certified on them. Without, float32 keeps this router's
-        certificate, and int8 is marked uncertified.
+        certificate, and int8 is marked uncertified. With a `tolerance`, the file's own threshold
+        is the loosest that is certified for it.
         """
         from jouleroute.models.exporting import export
 
-        export(self, Path(folder).expanduser(), precision, texts)
+        export(self, Path(folder).expanduser(), precision, texts, tolerance)
         return Router.load(folder)
 
     def audit(

@@ -1,5 +1,1 @@
 """A run's findings, and the report that words them."""
-
-from jouleroute import aliases
-
-__getattr__ = aliases.moved_from(__name__)

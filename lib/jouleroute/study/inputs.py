@@ -10,6 +10,7 @@ from jouleroute.backbones import sources
 from jouleroute.data import intents, sample, sst2
 from jouleroute.data.task import Task
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.selection import positions
 from jouleroute.study import settings as studies
 from jouleroute.study.settings import Settings
 from jouleroute.text import QuotingWarning
@@ -35,6 +36,7 @@ def load_task(settings: Settings) -> Task:
         if source.classes and len(source.classes) != len(task.classes):
             count = len(source.classes)
             raise JouleRouteError(f"{settings.model} has {count} classes; this task has two.")
+    positions(settings.protect, task.classes)  # a misspelt class is refused before any training
     if settings.train_rows:
         task.splits["train"] = task.splits["train"].sample(settings.train_rows, settings.split_seed)
     return task

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,6 @@ from jouleroute.study.settings import Settings
 
 # The settings that only change how measurements are read.
 ANALYSIS = ("tolerance", "thresholds", "battery_threshold")
-# Those that `Run.begin` takes from a notebook's variables. A newer one, such as `train`, might be
-# the name of a variable in a notebook that was written before it.
-_NAMES = [field.name for field in fields(Settings)]
-FIRST_SETTINGS = _NAMES[1 : _NAMES.index("layer_budget") + 1]
 
 
 def stored(folder: str | Path | None) -> Manifest | None:

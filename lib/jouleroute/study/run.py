@@ -126,7 +126,6 @@ class Run:
         stage: str,
         study: str | None,
         run_dir: str | Path | None,
-        parameters: Mapping[str, Any] | None = None,
         *,
         evidence: str | Path | None = None,
         **settings: Any,
@@ -135,17 +134,15 @@ class Run:
 
         A measuring run's folder does not change until the notebook writes a result. With
         `evidence`, a run folder, the notebook finds that run's measurements in place.
-        `parameters` may hold any variables; those that name a setting of the first release apply.
         """
         # A notebook's warnings are for its reader, and its outputs are published: no source path.
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-        variables = {name: (parameters or {}).get(name) for name in opening.FIRST_SETTINGS}
         changes = {
             name: studies.parse(name, value)
-            for name, value in (variables | settings).items()
+            for name, value in settings.items()
             if value is not None
         }
-        if parameters is None and not (study or run_dir or evidence or changes.get("data")):
+        if not (study or run_dir or evidence or changes.get("data")):
             evidence = os.environ.get("JOULEROUTE_EVIDENCE")
         run = open_run(study, run_dir, changes, keep_settings=True, evidence=evidence)
         if evidence:

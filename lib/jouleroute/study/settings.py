@@ -78,7 +78,6 @@ class Settings:
     best_tolerance: float | None = _in("06", None)
     layer_budget: float | None = _in("06", None)
 
-    # Newer settings go last, so that the released ones keep their positions.
     pair_column: str | None = _in("01", None)
     curve_only: bool = _in("03", False)
     train: bool = _in("01b", False)
@@ -112,6 +111,8 @@ class Settings:
         for name in ("train_passes", "train_minutes"):
             if getattr(self, name) and not self.train:
                 raise JouleRouteError(f"{name} has no effect without training. Add --train.")
+        if self.class_weight and self.task != "own":
+            raise JouleRouteError("class_weight is for your own data: a study's recipe is fixed.")
         if self.prompt != Settings("").prompt and not self.intents:
             raise JouleRouteError("prompt has no effect here: it is for notebook 05's decoder.")
         for name in ("rival", "exit_adapter", "narrow_adapter"):

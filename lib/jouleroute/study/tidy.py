@@ -19,9 +19,10 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def parse_csv(text: str) -> pd.DataFrame:
-    names = dict.fromkeys(("point", "workload", "label"), str)
+    names = dict.fromkeys(("point", "workload", "label", "predicted"), str)
     frame = pd.read_csv(io.StringIO(text), dtype=names, keep_default_na=False, na_values=[""])
-    return frame.assign(label=frame.label.str.removeprefix("'")) if "label" in frame else frame
+    classes = [name for name in ("label", "predicted") if name in frame]
+    return frame.assign(**{name: frame[name].str.removeprefix("'") for name in classes})
 
 
 def difference(stored: pd.DataFrame, fresh: pd.DataFrame) -> str | None:

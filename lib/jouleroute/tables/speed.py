@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from jouleroute import aliases
 from jouleroute.energy.ratios import paired_ratio
 from jouleroute.study.run import Run
 from jouleroute.tables import timings
@@ -15,7 +14,6 @@ ROUTERS = {"Router": "router", "Best router": "router-best", "Narrow router": "r
 _NOT_AS_SAVED = ("Router, full depth", "Router, τ = 0.20")
 _ONE_READING = ("peak_memory_gb", "load_seconds", "file_mb")
 _DUEL = ["ours", "against", "measure", "theirs", "value", "value_low", "value_high"]
-__getattr__ = aliases.moved_from(__name__)
 
 
 def speed(run: Run) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import torch
 
 from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model, load_transformers
-from jouleroute.backbones.sessions import open_session, padded
+from jouleroute.backbones.sessions import padded
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.commands.bench.runtimes import Classifier
 from jouleroute.models.heads import Heads
@@ -52,15 +52,6 @@ def plain(spec: ModelSpec, device: str, sort: bool, router: Path | None = None) 
         return pooled.cpu().numpy() @ top.weight[0].T + top.bias[0]
 
     return _batched(logits, tokenizer, model.config, spec.max_tokens, sort)
-
-
-def onnx(spec: ModelSpec, path: Path) -> Classifier:
-    """A graph from `export`, fed as `plain` is."""
-    session = open_session(path, torch.get_num_threads())
-    model, tokenizer, _ = load_transformers(sources.inspect(spec))
-    return _batched(
-        lambda feed: session.run(None, feed)[0], tokenizer, model.config, spec.max_tokens, True
-    )
 
 
 def _through(router: Router, threshold: float | None) -> Classifier:

@@ -44,7 +44,7 @@ def benchmark(folder: Path, repeats: int) -> str:
         raise JouleRouteError("--repeats must be at least 1.")
     if Run(folder).borrowed:
         raise JouleRouteError(f"{folder} was made from evidence. Benchmark a run that measured.")
-    run = Run.begin("bench", None, str(folder), {})
+    run = Run.begin("bench", None, str(folder))
     settings, task = run.settings, inputs.load_task(run.settings)
     if task.hashes != run.facts("task")["hashes"]:
         raise JouleRouteError("The data has changed since this run. Run the study again.")

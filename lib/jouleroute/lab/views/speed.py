@@ -60,31 +60,9 @@ def duels(run: Run) -> Cells:
     return rows
 
 
-def cells(table: pd.DataFrame, metric: str) -> Cells:
-    """A `speed` table in one piece."""
-    return [
-        {
-            "Contender": row.contender,
-            metric.capitalize(): show.percent(row.accuracy),
-            "Texts a second": show.figures(row.texts_per_second),
-            "Ratio": f"{show.number(row.speedup)}×",
-            "Latency, median ms": show.milli(row, "latency_median"),
-            "Latency, 95% ms": show.milli(row, "latency_p95"),
-            "Memory, GB": show.number(row.peak_memory_gb, 1),
-            "Peak share": show.percent(row.peak_share, 0),
-        }
-        for row in table.itertuples()
-    ]
-
-
-def as_text(run: Run, table: pd.DataFrame | None = None) -> str:
-    """This `speed` table or else all the tables, for a terminal, with the side measurements."""
-    record = run.measurement("bench")
-    shown = (
-        [timings(run), footprints(run), duels(run)]
-        if table is None
-        else [cells(table, show.metric(run))]
-    )
+def as_text(run: Run) -> str:
+    """All the tables, for a terminal, with the side measurements."""
+    record, shown = run.measurement("bench"), [timings(run), footprints(run), duels(run)]
     lines = [f"{pd.DataFrame(one).map(unescape).to_string(index=False)}\n" for one in shown if one]
     peaks = (f"{rate / 1e9:,.0f} in {name}" for name, rate in record["peak_per_second"].items())
     lines.append(f"Matrix-product peak, in billions of operations a second: {', '.join(peaks)}.")
