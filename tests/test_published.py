@@ -9,6 +9,7 @@ from jouleroute import Run
 from jouleroute.files import BUNDLED
 from jouleroute.lab import display as show
 from jouleroute.report import findings
+from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 from notebooks import execute
 
@@ -25,6 +26,7 @@ def headline_figures(run):
         yield str(found[name].figure)
     means = run.table("certified").mean()
     yield f"from {show.percent(means.full_accuracy)} to {show.percent(means.accuracy)}"
+    yield f"commoner class scores {show.percent(majority(run))}"
     rivals = run.table("rivals").set_index("key")
     for key in ("full", "router", "rival", "best", "narrow", "narrow-cut-6", "narrow-cut-3"):
         row = rivals.loc[key]
