@@ -236,14 +236,14 @@ def test_quarto_is_pinned_and_each_installers_error_is_shown(program, capsys, sa
     assert pip.read_text().endswith(f"quarto-cli=={quarto.VERSION}\n")
 
 
-@pytest.mark.parametrize(("version", "used"), [("1.6.43", False), ("1.7.30", True), ("1.10", True)])
+@pytest.mark.parametrize(("version", "used"), [("1.8.27", False), ("1.9.37", True), ("1.10", True)])
 def test_a_quarto_too_old_for_the_pdf_gives_way_to_ours(program, tmp_path, capsys, version, used):
     program("quarto", f"echo {version}")
     program("ours", f"echo {quarto.VERSION}")
     mkdir, cp = (shutil.which(name, path=os.defpath) for name in ("mkdir", "cp"))
     program("micromamba", f'{mkdir} -p "$5/bin"; {cp} "{tmp_path}/ours" "$5/bin/quarto"')
     assert quarto.version(quarto.command()) == (version if used else quarto.VERSION)
-    assert ("is 1.6.43, but the PDF needs 1.7" in capsys.readouterr().err) != used
+    assert ("is 1.8.27, but the PDF needs 1.9.37" in capsys.readouterr().err) != used
 
 
 def test_a_python_with_no_certificates_is_lent_some_to_get_quarto(program, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.files import cache_folder
 
 VERSION = "1.9.38"
-OLDEST = "1.7"  # 1.6 cannot build the PDF
+OLDEST = "1.9.37"  # Up to 1.8, a PDF with a callout has to download a Typst package.
 ADVICE = (
     "Install Quarto from https://quarto.org/docs/get-started/, or install micromamba or conda, "
     "then render with `jouleroute report RUN`."
