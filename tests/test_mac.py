@@ -17,6 +17,7 @@ from standins.mps import pretend_mps
 from stored import STORED
 
 TEXTS = (STORED / "texts.txt").read_text().splitlines()
+INHERITED = []  # what a fork finds in its memory, and is not sent
 
 
 def test_the_pretend_device_refuses_what_mps_does():
@@ -81,8 +82,15 @@ def test_a_forked_worker_routes_on_the_cpu_under_the_certificate(heads_run, prec
     assert "forked" in warning and "Using the CPU" in warning
 
 
-def test_a_forked_process_is_told_how_to_get_a_gpu():
+def route_inherited():
+    return INHERITED[0](TEXTS)
+
+
+def test_a_forked_process_is_told_how_to_get_a_gpu(heads_run):
     with pretend_mps():
         assert choose_device() == "mps" and in_a_fork(choose_device) == "cpu"
         with pytest.raises(JouleRouteError, match="forked.*spawn"):
             in_a_fork(choose_device, "mps")
+        INHERITED[:] = [Router.load(heads_run / "router")]
+        with pytest.raises(JouleRouteError, match="forked.*spawn"):
+            in_a_fork(route_inherited)

@@ -7,12 +7,13 @@ import matplotlib.pyplot as plt
 import pytest
 
 import known_power
-from jouleroute import Run
+from jouleroute import JouleRouteError, Run
 from jouleroute.energy.meters import find_meter
 from jouleroute.lab.protocol import Rig
 from jouleroute.lab.views import frontier as view
 from jouleroute.lab.views import speed as speed_view
-from jouleroute.report import duels
+from jouleroute.report import duels, rendering
+from jouleroute.study.stages import NOTEBOOKS
 from jouleroute.tables import rivals, speed, timings
 from jouleroute.tables.verify import verify
 from notebooks import execute
@@ -84,3 +85,19 @@ def test_each_ratio_in_time_says_so(on_gpu, monkeypatch):
     assert plt.gca().get_xlabel() == "Net energy per text (mJ)"
     assert "TF-IDF, not metered" in " ".join(plt.gca().get_legend_handles_labels()[1])
     plt.close("all")
+
+
+def test_a_run_stored_with_an_idle_gpus_joules_verifies_and_is_not_rendered(
+    on_gpu, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as released:
+        released.setattr(timings, "covers", lambda meter, device: True)
+        execute("06", evidence=on_gpu.folder, run_dir=tmp_path / "old")
+    old = Run(tmp_path / "old")
+    assert old.table("rivals").speed.max() > 10 * on_gpu.table("rivals").speed.max()
+    assert verify(old.folder)[1] == verify(on_gpu.folder)[1] - 2
+    (old.folder / "notebooks").mkdir(exist_ok=True)
+    for name in NOTEBOOKS.values():
+        (old.folder / "notebooks" / name).touch()
+    with pytest.raises(JouleRouteError, match="joules of a GPU.*--evidence"):
+        rendering.render(old.folder)

@@ -19,7 +19,7 @@ from jouleroute.backbones.loading import Model, has_fingerprint, load_model
 from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
 from jouleroute.backbones.sources import ModelSpec
-from jouleroute.devices import choose_device
+from jouleroute.devices import FORKED, choose_device, forked_from_gpu
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
@@ -33,6 +33,8 @@ _MPS = Lock()
 
 def _exclusive(device: str) -> AbstractContextManager[Any]:
     """Two threads that use MPS at once can abort the process, so there they take turns."""
+    if device != "cpu" and forked_from_gpu():  # a router that a forked worker inherited
+        raise JouleRouteError(FORKED)
     return _MPS if device == "mps" else nullcontext()
 
 

@@ -14,7 +14,7 @@ from jouleroute.lab import display as show
 from jouleroute.report import findings
 from jouleroute.report.verdicts import Estimate
 from jouleroute.study.run import Run
-from jouleroute.tables import contenders, exits, frontier, recommending, rivals
+from jouleroute.tables import contenders, costs, exits, frontier, recommending, rivals
 
 NAMED_CLASSES = 4  # in one sentence
 NOTABLE_SHARE = 0.01  # of texts that are cut short, or of tokens that are unknown
@@ -227,7 +227,8 @@ class Advice:
 
 
 def measurement_flags(run: Run) -> list[str]:
-    raised = run.table("flags").query("raised == True").check if run.done("03") else []
+    tables = [run.table("flags"), costs.sensor_flag(run)] if run.done("03") else []
+    raised = dict.fromkeys(check for one in tables for check in one.query("raised == True").check)
     return [f"The measurement raised a flag: {check.lower()}." for check in raised]
 
 

@@ -6,20 +6,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib import font_manager
-from matplotlib.ft2font import FT2Font
 
 from jouleroute import tables
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
-from jouleroute.lab import display
+from jouleroute.lab import display, fonts
 from jouleroute.lab.views import speed
 from jouleroute.report import claims, duels, findings, quarto
 from jouleroute.report.advice import Advice
@@ -28,7 +25,7 @@ from jouleroute.report.slider import slider_data
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS
-from jouleroute.tables import costs, discharge, frontier
+from jouleroute.tables import costs, discharge, frontier, timings
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 
@@ -51,17 +48,22 @@ def render(folder: str | Path) -> Path:
                 "executes the notebooks and renders their report."
             )
     verify(run.folder, report=False)
+    if timings.misranked(run):  # its figures are drawn already, so only the notebooks can mend it
+        raise JouleRouteError(
+            "This run ranked TF-IDF by the joules of a GPU that it does not use. With no model or "
+            f"meter, `jouleroute run --evidence {run.folder} --out NEW` gives the right report."
+        )
     try:
         command = quarto.command()
     except JouleRouteError as error:
         raise JouleRouteError(f"The results are saved in {run.folder}. {error}") from None
     source = compose(run)
-    _warn_of_missing_glyphs(html.unescape(source))
     # Built elsewhere, so that a failed build leaves no half-made report in the run.
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch).resolve() / "report"
         shutil.copytree(SOURCE, project, ignore=shutil.ignore_patterns("published", "*.qmd"))
         (project / "index.qmd").write_text(source, encoding="utf-8")
+        _spell_missing_letters(html.unescape(source), project / "style.typ")
         for exhibit in exhibits(run).values():
             exhibit.save(project)
         _quarto(command, project, "render")
@@ -145,18 +147,13 @@ def _quarto(command: quarto.Command, project: Path, *arguments: str) -> None:
         raise JouleRouteError(f"Quarto could not render the report:\n{result.stderr[-2000:]}")
 
 
-def _warn_of_missing_glyphs(source: str) -> None:
+def _spell_missing_letters(source: str, style: Path) -> None:
     """Typst takes a letter from any installed font that has it, or else silently prints a box."""
-    missing = {
-        letter for letter in source if letter.isalpha() and letter > "\u052f"
-    }  # past Cyrillic
-    for path in font_manager.findSystemFonts() if missing else []:
-        with suppress(RuntimeError):  # a font that FreeType cannot open
-            font = FT2Font(path)
-            missing = {letter for letter in missing if not font.get_char_index(ord(letter))}
-    if missing:
+    if code_points := fonts.search(source, "DejaVu Sans Mono")[1]:
+        with style.open("a", encoding="utf-8") as file:
+            file.writelines(f'#show "{one}": box("{code}")\n' for one, code in code_points.items())
         print(
-            f"No installed font has {' '.join(sorted(missing)[:5])}, so the PDF shows boxes. "
+            f"No installed font has {' '.join([*code_points][:5])}, so the PDF gives code points. "
             "Install one (on Debian, fonts-noto-cjk or fonts-noto-core) and render again.",
             file=sys.stderr,
         )

@@ -21,8 +21,11 @@ def scores(run: Run, key: str) -> None:
     ax.hlines(places, *ends.T, color=plots.BLUE, lw=1)
     ax.plot(table.recall, places, "o", color=plots.BLUE, ms=5, label="Recall")
     ax.plot(table.precision, places, "x", color=plots.ORANGE, ms=6, label="Precision")
-    names = [n if len(n) <= LONGEST_LABEL else f"{n[: LONGEST_LABEL - 1]}…" for n in table.label]
-    ax.set_yticks(places, [f"{name} ({rows:,})" for name, rows in zip(names, table.rows)])
+    labels, families = plots.legible(list(table.label))
+    names = [n if len(n) <= LONGEST_LABEL else f"{n[: LONGEST_LABEL - 1]}…" for n in labels]
+    ax.set_yticks(
+        places, [f"{name} ({rows:,})" for name, rows in zip(names, table.rows)], fontfamily=families
+    )
     ax.set_ylim(len(table) - 0.5, -0.5)
     ax.xaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
     plots.legend(ax)
