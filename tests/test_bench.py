@@ -69,7 +69,9 @@ def test_every_contender_answers_as_the_study_did_and_gets_its_joules(
         table.token_layers["Frozen model cut to 2 layers, exported, int8"]
         == 2 * run.outputs("report").tokens.sum()
     )
-    assert table.token_layers["Router, exported, int8"] < table.token_layers[speed.REFERENCE]
+    assert table.token_layers["Router, certified τ"] < table.token_layers[speed.REFERENCE]
+    # This tiny model gives every certifying row one class, so an export may not risk the other.
+    assert table.token_layers["Router, exported, int8"] == table.token_layers[speed.REFERENCE]
     np.testing.assert_allclose(table.gross_joules, (np.arange(len(table)) + 3) / 100, atol=0.003)
     assert all(name in printed for name in table.index)
     assert "- Energy: **" in rendering.compose(run)

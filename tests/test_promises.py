@@ -15,7 +15,7 @@ from stored import STORED
 TEXTS = (STORED / "texts.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize(("version", "checked"), [("v1", (62, 27)), ("v2", (0, 0))])
+@pytest.mark.parametrize(("version", "checked"), [("v1", (62, 27)), ("v2", (115, 40))])
 def test_a_published_run_verifies(version, checked):
     assert verify(STORED / version / "published") == checked
 

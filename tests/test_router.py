@@ -141,7 +141,7 @@ def test_tolerance_and_battery_set_the_threshold(saved):
     with pytest.warns(UserWarning, match="not certified"):
         assert looser == router(TEXTS, 0.6) != router(TEXTS, 0.3)
         assert router(TEXTS, battery=0) == router(TEXTS, router.battery_threshold) != looser
-    with pytest.warns(UserWarning, match="takes 2995 rows"):
+    with pytest.warns(UserWarning, match="takes 2,995 independent rows"):
         assert {decision.layer for decision in router(TEXTS, tolerance=0.001)} == {tiny.DEPTH}
 
 
@@ -167,8 +167,8 @@ def test_a_newer_or_damaged_router_is_refused(saved):
     (saved / "heads.safetensors").write_bytes(b"junk")
     with pytest.raises(JouleRouteError, match="heads.safetensors is missing or damaged"):
         Router.load(saved)
-    edit(saved, format=3)
-    with pytest.raises(JouleRouteError, match="format 3.*Upgrade"):
+    edit(saved, format=4)
+    with pytest.raises(JouleRouteError, match="format 4.*Upgrade"):
         Router.load(saved)
 
 
