@@ -6,9 +6,8 @@ import torch
 from jouleroute.backbones.encoder import Encoder
 from jouleroute.devices import hardware
 from jouleroute.energy import meters
-from jouleroute.lab import protocol
-from jouleroute.models.graph_engine import GraphEngine
 from jouleroute.models.lexical import Lexical
+from jouleroute.routing.graph_engine import GraphEngine
 from standins import World
 
 WATTS = 9.0
@@ -67,6 +66,6 @@ def install(folder, meter, patch, watts=lambda world, index: WATTS, busy=1.0, ca
     patch(Encoder, "block", metered_block)
     if meter == "nvml":  # the work is on the CPU, but the stand-in is a GPU's meter
         patch(meters, "find_meter", lambda wanted, device: find(wanted, "cuda"))
-        patch(protocol, "hardware", lambda device: hardware(device) | {"device": "cuda"})
+        patch(timing, "hardware", lambda device: hardware(device) | {"device": "cuda"})
     world.install()
     return world

@@ -29,4 +29,4 @@ def taught(folder, kind, gate, guarantee=None, pooling="mean", own=False, pairs=
         fits.append((fit.coef_ / spread, fit.intercept_ - fit.coef_ @ mean / spread))
     weight, bias = (np.array(part, "f4") for part in zip(*fits))
     heads = Heads(pooling, layers, weight, bias)
-    return Router(model, heads, CLASSES, gate, guarantee, pairs=pairs)
+    return Router.from_model(model, heads, CLASSES, gate, guarantee, pairs=pairs)

@@ -14,10 +14,11 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.cli import main
 from jouleroute.data.task import Rows
 from jouleroute.exits.selection import Certificate, ClassGuard
-from jouleroute.models import certifying, heads
-from jouleroute.models.auditing import bounds
+from jouleroute.models import heads
 from jouleroute.models.features import extract
-from jouleroute.models.guarantee import Guarantee, Original
+from jouleroute.routing import certifying
+from jouleroute.routing.auditing import bounds
+from jouleroute.routing.guarantee import Guarantee, Original
 from routers import CLASSES, TEXTS, taught
 
 GUARANTEE = Guarantee(0.1, {"float32": Certificate(1000, [0, 0.6, 1.0], [0, 5, 30])})
@@ -92,7 +93,7 @@ def test_a_protected_class_is_audited_on_its_own_rows(router, sorted_texts, tmp_
         for texts, side in ((changed, True), (kept, False))
     )
     texts, guarantee = ours[:3] + others[:120], replace(GUARANTEE, protect=[CLASSES.index(label)])
-    guarded = Router(router._model, router._heads, CLASSES, router._gate, guarantee)
+    guarded = Router.from_model(router.model, router.heads, CLASSES, router.gate, guarantee)
     assert router.audit(texts).verdict == "holds"
     with pytest.warns(UserWarning, match=f"29 independent rows of the class '{label}'"):
         result = guarded.audit(texts, tmp_path / "again")
@@ -103,7 +104,7 @@ def test_a_protected_class_is_audited_on_its_own_rows(router, sorted_texts, tmp_
 
 
 def test_a_cut_model_is_never_counted_against_itself(router, tmp_path):
-    cut = Router(router._model, router._heads.only(1), CLASSES)
+    cut = Router.from_model(router.model, router.heads.only(1), CLASSES)
     with pytest.raises(JouleRouteError, match="--reference"):
         cut.audit(TEXTS)
     texts = certifying.distinct(router, TEXTS)
@@ -130,8 +131,11 @@ def test_an_error_is_not_taken_for_a_refutation(home, tmp_path, capsys):
 
 @pytest.mark.parametrize("kind", ["entropy", "confidence", "agreement", "patience"])
 def test_counting_by_routing_agrees_with_replaying_every_head(router, kind):
-    router, texts = Router(router._model, router._heads, CLASSES, Gate(kind, 1)), TEXTS[100:200]
-    outputs = heads.score([router._heads], extract(router._model, texts), Rows.numbered(texts))
+    router, texts = (
+        Router.from_model(router.model, router.heads, CLASSES, Gate(kind, 1)),
+        TEXTS[100:200],
+    )
+    outputs = heads.score([router.heads], extract(router.model, texts), Rows.numbered(texts))
     expected = Certificate.count(
         outputs, kind, certifying.thresholds_of(router), None, ClassGuard(3)
     )
@@ -173,7 +177,9 @@ def test_a_trained_router_is_compared_with_the_original_model(router, tmp_path):
     spec = ModelSpec(tiny.save(tmp_path / "original", "distilbert", CLASSES))
     original = load_model(spec, "cpu")
     guarantee = replace(GUARANTEE, original=Original.of(original))
-    Router(router._model, router._heads, CLASSES, router._gate, guarantee).save(tmp_path / "r")
+    Router.from_model(router.model, router.heads, CLASSES, router.gate, guarantee).save(
+        tmp_path / "r"
+    )
     trained, theirs = Router.load(tmp_path / "r"), extract(original, TEXTS).own_logits().argmax(1)
     differed = (trained.answers(TEXTS).probabilities.argmax(1) != theirs).sum()
     with pytest.warns(UserWarning, match="even at full depth"):

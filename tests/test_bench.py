@@ -12,9 +12,9 @@ import pytest
 import known_power
 import tiny
 from jouleroute import Run
-from jouleroute.commands.bench import probes, runner
-from jouleroute.commands.bench.footprint import footprint
-from jouleroute.commands.bench.runtimes import in_onnx_runtime
+from jouleroute.measure import probes, runner
+from jouleroute.measure.footprint import footprint
+from jouleroute.measure.runtimes import in_onnx_runtime
 from jouleroute.report import rendering
 from jouleroute.tables import speed
 from jouleroute.tables.verify import verify
@@ -82,7 +82,7 @@ def test_an_export_is_weighed_in_a_process_without_pytorch():
     files = (STORED / "v2/export" / name for name in ("model.onnx", "tokenizer.json"))
     found = footprint(partial(in_onnx_runtime, *files, tiny.DEPTH, 1), ["a refund"])
     assert set(found) == {"load_seconds", "peak_memory_gb"}
-    code = "import sys; from jouleroute.commands.bench import footprint, runtimes; "
+    code = "import sys; from jouleroute.measure import footprint, runtimes; "
     code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -9,7 +9,7 @@ import pytest
 import known_power
 from jouleroute import Gate, JouleRouteError, Run, replay
 from jouleroute.files import file_hash
-from jouleroute.lab.workbench import Workbench
+from jouleroute.measure.experiment import Experiment
 from jouleroute.report import rendering
 from jouleroute.study.manifest import identity
 from jouleroute.tables import costs, timings, uncertainty
@@ -130,7 +130,7 @@ def test_evidence_gives_the_same_tables_and_credits_no_untimed_threshold(
     measure, tmp_path, monkeypatch
 ):
     run = measure("rapl")
-    monkeypatch.delattr(Workbench, "reopen")
+    monkeypatch.delattr(Experiment, "reopen")
     execute("03", evidence=run.folder, run_dir=tmp_path / "same")
     written = [Run(f).manifest["stages"]["03"]["files"] for f in (run.folder, tmp_path / "same")]
     assert written[0] == written[1]

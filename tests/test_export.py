@@ -24,11 +24,12 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sessions import open_session
 from jouleroute.cli import main
 from jouleroute.exits.selection import Certificate, allowed_disagreements, grid
+from jouleroute.exporting import exit_graph, exporting
 from jouleroute.files import BUNDLED
-from jouleroute.models import exit_graph, exporting, graph_engine
-from jouleroute.models.graph_engine import GraphEngine
-from jouleroute.models.guarantee import Guarantee
-from jouleroute.models.live import LiveEngine
+from jouleroute.routing import graph_engine
+from jouleroute.routing.graph_engine import GraphEngine
+from jouleroute.routing.guarantee import Guarantee
+from jouleroute.routing.live import LiveEngine
 from routers import CLASSES, PAIRS, TEXTS, taught
 
 pytestmark = pytest.mark.filterwarnings("ignore:This export is uncertified")
@@ -80,9 +81,9 @@ def test_every_encoder_exits_as_its_router_and_ends_as_transformers(tmp_path, ki
     np.testing.assert_allclose(probabilities, expected.probabilities, atol=1e-4)
 
     theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
-    options = {"truncation": True, "max_length": router._model.backbone.max_tokens, "padding": True}
+    options = {"truncation": True, "max_length": router.model.backbone.max_tokens, "padding": True}
     sides = map(list, zip(*texts)) if pairs else [texts]
-    batch = router._model.backbone.tokenizer(*sides, **options, return_tensors="pt")
+    batch = router.model.backbone.tokenizer(*sides, **options, return_tensors="pt")
     with torch.no_grad():
         top = theirs(**batch).logits.softmax(1)
     probabilities, _ = bare(tmp_path / "export", texts, threshold=np.array(0, "f4"))
@@ -103,7 +104,7 @@ def test_other_activations_and_heads_on_the_first_token_export(tmp_path, activat
     ids=str,
 )
 def test_each_gate_opens_where_the_routers_does(router, tmp_path, gate):
-    router = Router(router._model, router._heads, CLASSES, gate)
+    router = Router.from_model(router.model, router.heads, CLASSES, gate)
     layers = router.export(tmp_path).answers(TEXTS).layer
     assert layers.tolist() == router.answers(TEXTS).layer.tolist() and len(set(layers)) > 1
 
@@ -295,7 +296,7 @@ def test_a_tokenizer_that_reads_its_marks_as_letters_does_so_exported(tmp_path, 
 
 
 def test_every_given_text_has_its_tokens_checked(router, tmp_path, monkeypatch):
-    stray = Tokenizer.from_str(exporting.portable_tokenizer(router._model.backbone))
+    stray = Tokenizer.from_str(exporting.portable_tokenizer(router.model.backbone))
     stray.add_tokens(["zebra"])
     monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: stray.to_str())
     with pytest.raises(JouleRouteError, match="other tokens.*a zebra"):
@@ -366,8 +367,8 @@ def test_an_export_that_differs_from_its_router_is_not_kept(router, tmp_path, mo
     for precision in ("float32", "int8"):
         with pytest.raises(JouleRouteError, match="failed its check.*probabilities differ"):
             router.export(tmp_path / "x", precision)
-    uncleaning = router._model.backbone.tokenizer.backend_tokenizer
-    uncleaning.enable_truncation(router._model.backbone.max_tokens)
+    uncleaning = router.model.backbone.tokenizer.backend_tokenizer
+    uncleaning.enable_truncation(router.model.backbone.max_tokens)
     text = uncleaning.to_str()
     monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: text)
     with pytest.raises(JouleRouteError, match="other tokens.*'Cafe.*Serve the router itself"):
@@ -394,10 +395,10 @@ def test_what_cannot_be_exported_is_refused_by_name(home, router, tmp_path, monk
 
 def test_the_deepest_router_that_is_allowed_can_be_read_back(router, tmp_path):
     depth = exit_graph.MOST_HEADS
-    spec = replace(router._model.source.spec, name=tiny.save(tmp_path / "m", "bert", depth=depth))
-    arrays = {name: getattr(router._heads, name)[[0] * depth] for name in ("weight", "bias")}
-    heads = replace(router._heads, layers=tuple(range(1, depth + 1)), **arrays)
-    exported = Router(load_model(spec, "cpu"), heads, CLASSES).export(tmp_path / "x")
+    spec = replace(router.model.source.spec, name=tiny.save(tmp_path / "m", "bert", depth=depth))
+    arrays = {name: getattr(router.heads, name)[[0] * depth] for name in ("weight", "bias")}
+    heads = replace(router.heads, layers=tuple(range(1, depth + 1)), **arrays)
+    exported = Router.from_model(load_model(spec, "cpu"), heads, CLASSES).export(tmp_path / "x")
     onnx.load(tmp_path / "x" / "model.onnx")
     assert exported(["a refund"])[0].layer == depth
 
@@ -419,19 +420,21 @@ def test_an_export_is_pickled_by_name(home):
 def test_int8_in_python_is_the_graph_and_the_arithmetic_that_features_are_scored_in(home):
     fast = Router.load(home / "router", device="cpu", precision="int8")
     layered = copy(fast)
-    layered._engine = LiveEngine(fast._model, fast._heads, None)
+    layered.engine = LiveEngine(fast.model, fast.heads, None)
     with pytest.warns(UserWarning, match="in int8-7bit is not certified"):
         ours, theirs = fast.answers(TEXTS), layered.answers(TEXTS)
-    assert isinstance(fast._engine, GraphEngine)
+    assert isinstance(fast.engine, GraphEngine)
     assert np.median(np.abs(ours.probabilities - theirs.probabilities)) < 1e-5
 
 
 @pytest.mark.parametrize(("counted_in", "warned"), [("int8", 1), ("int8-7bit", 0)])
 def test_a_certificate_for_8_bit_weights_does_not_pass_for_7_bit_ones(router, counted_in, warned):
     guarantee = Guarantee(0.1, {counted_in: GUARANTEE.certificates["float32"]})
-    model = load_model(router._model.source.spec, "cpu", "int8")
+    model = load_model(router.model.source.spec, "cpu", "int8")
     with warnings.catch_warnings(record=True, action="always") as said:
-        Router(model, router._heads, CLASSES, Gate("entropy", 0.3), guarantee)(["a refund"])
+        Router.from_model(model, router.heads, CLASSES, Gate("entropy", 0.3), guarantee)(
+            ["a refund"]
+        )
     assert len(said) == warned
 
 

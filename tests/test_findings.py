@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from jouleroute.lab import display as show
 from jouleroute.report import claims
+from jouleroute.report import display as show
 from jouleroute.report.verdicts import Estimate, above, below
 
 

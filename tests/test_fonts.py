@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import pytest
 from matplotlib import font_manager
 
-from jouleroute.lab import plots
+from jouleroute.report import plots
 
 SCRIPT_A = "\U0001d49c"  # Matplotlib ships it in STIX, and not in its usual font.
 

@@ -74,7 +74,7 @@ def test_a_forked_worker_routes_on_the_cpu_under_the_certificate(heads_run, prec
     with pretend_mps():
         router = Router.load(heads_run / "router", precision=precision)
         if precision == "float16":  # as if it had been certified with a looser threshold
-            router.threshold = router._guarantee.thresholds["float16"] = 0.69
+            router.threshold = router.guarantee.thresholds["float16"] = 0.69
         decisions, threshold, warned = in_a_fork(route, pickle.dumps(router))
     assert [one[:2] for one in decisions] == [one[:2] for one in on_cpu(TEXTS)]
     assert threshold == on_cpu.threshold < 0.69

@@ -9,10 +9,10 @@ import pytest
 import known_power
 from jouleroute import JouleRouteError, Run
 from jouleroute.energy.meters import find_meter
-from jouleroute.lab.protocol import Rig
-from jouleroute.lab.views import frontier as view
-from jouleroute.lab.views import speed as speed_view
+from jouleroute.measure.timing import Timer
 from jouleroute.report import duels, rendering
+from jouleroute.report.views import frontier as view
+from jouleroute.report.views import speed as speed_view
 from jouleroute.study.stages import NOTEBOOKS
 from jouleroute.tables import rivals, speed, timings
 from jouleroute.tables.verify import verify
@@ -60,9 +60,9 @@ def test_the_benchmark_gives_no_joules_to_graphs_under_a_gpus_meter(heads_run, t
         "modules": {speed.REFERENCE: 50, "Best router, float16": 25},
     }
     with World(tmp_path / "world", "nvml") as world:
-        rig = Rig(run, "cpu", *find_meter("nvml", "cuda"))
+        timer = Timer(run, "cpu", *find_meter("nvml", "cuda"))
         for heat, watts in heats.items():
-            rig.measure(heat, {n: lambda w=w: [world.work(0.1, w)] for n, w in watts.items()})
+            timer.measure(heat, {n: lambda w=w: [world.work(0.1, w)] for n, w in watts.items()})
     timed = {"seconds": [1], "latencies": [1], "predictions": run.outputs("report").labels}
     timed |= {"precision": "any", "peak_memory_gb": 1, "token_layers": 1}
     field = dict.fromkeys([*heats["graphs"], *heats["modules"]], timed)

@@ -13,7 +13,7 @@ from jouleroute.energy.meters import find_meter
 from jouleroute.energy.ratios import paired_ratio
 from jouleroute.energy.windows import Race
 from jouleroute.errors import JouleRouteError
-from jouleroute.lab import protocol, workloads
+from jouleroute.measure import timing, workloads
 from jouleroute.study.settings import Settings
 from jouleroute.tables import timings
 from standins import World
@@ -127,7 +127,7 @@ def test_a_race_gives_all_the_same_texts_and_none_a_batch_twice(
     tmp_path, monkeypatch, device, batches
 ):
     monkeypatch.setattr(windows, "synchronise", lambda device: None)
-    monkeypatch.setattr(protocol, "hardware", lambda device: {})
+    monkeypatch.setattr(timing, "hardware", lambda device: {})
     rows, seen, saved = Rows.numbered(map(str, range(190))), {"a": [], "b": []}, {}
     run = stored(tmp_path)
     run.settings = Settings("", measure_rows=190)
@@ -140,7 +140,7 @@ def test_a_race_gives_all_the_same_texts_and_none_a_batch_twice(
             return texts
 
         both = {name: partial(classify, name) for name in seen}
-        protocol.Rig(run, device, None, "").race("any", both, rows, np.full(190, 10), 100)
+        timing.Timer(run, device, None, "").race("any", both, rows, np.full(190, 10), 100)
     assert seen["a"] == seen["b"] and len(set(map(frozenset, seen["a"]))) == len(seen["a"])
     assert 0.8 * batches < len(seen["a"][0]) / 10 <= batches
     assert len(set(sum(seen["a"], ())[:190])) == 190

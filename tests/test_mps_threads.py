@@ -14,7 +14,7 @@ from routers import CLASSES, TEXTS, taught
 @pytest.mark.parametrize(("device", "wait", "together"), [("mps", 1, False), ("cpu", 120, True)])
 def test_two_routers_never_use_mps_at_once(tmp_path, monkeypatch, device, wait, together):
     plain = taught(tmp_path, "bert", Gate("entropy", 0.6))
-    expected, backbone = plain(TEXTS[:5]), plain._model.backbone
+    expected, backbone = plain(TEXTS[:5]), plain.model.backbone
     both_inside, met, embed = Barrier(2), [], backbone.embed
 
     def meeting(*arguments):
@@ -26,8 +26,8 @@ def test_two_routers_never_use_mps_at_once(tmp_path, monkeypatch, device, wait, 
         return embed(*arguments)
 
     monkeypatch.setattr(backbone, "embed", meeting)
-    model = replace(plain._model, device=device)
-    routers = [Router(model, plain._heads, CLASSES, plain._gate) for _ in range(2)]
+    model = replace(plain.model, device=device)
+    routers = [Router.from_model(model, plain.heads, CLASSES, plain.gate) for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda router: router(TEXTS[:5]), routers)) == [expected] * 2
     assert met == [together] * 2

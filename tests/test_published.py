@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import browser
 from jouleroute import Run
 from jouleroute.files import BUNDLED
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify

@@ -15,9 +15,9 @@ import tiny
 from jouleroute import JouleRouteError, Router, Run, network
 from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model
-from jouleroute.commands.bench.probes import decoder_extraction
 from jouleroute.data import hub, intents, sst2
 from jouleroute.files import BUNDLED
+from jouleroute.measure.probes import decoder_extraction
 from jouleroute.models import features, heads, lexical, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads, uncached_logits

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 import tiny
-from jouleroute import JouleRouteError, Router, Run, run_study
+from jouleroute import JouleRouteError, Router, Run, pipeline, run_study
 from jouleroute.backbones.sources import ModelSpec, Source
-from jouleroute.commands import pipeline
 from jouleroute.data.task import Rows
 from jouleroute.files import content_hash, read_json, write_json
 from jouleroute.models import adapters, training

@@ -16,10 +16,10 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
 from jouleroute.exits.selection import Certificate
-from jouleroute.lab.latency import counting_blocks, time_queries
-from jouleroute.lab.workbench import Workbench
+from jouleroute.measure.experiment import Experiment
+from jouleroute.measure.latency import counting_blocks, time_queries
 from jouleroute.models import heads
-from jouleroute.models.router import Guarantee
+from jouleroute.routing.router import Guarantee
 
 CLASSES = list(tiny.TOPICS)
 TICKETS = tiny.tickets(320)
@@ -29,7 +29,7 @@ TEXTS = TASK.splits["tune"].texts
 
 
 def fitted(folder, kind="bert", prompt=None):
-    work = Workbench.build(
+    work = Experiment.build(
         TASK, load_model(ModelSpec(tiny.save(folder, kind), prompt=prompt), "cpu")
     )
     return work, work.fit("mean", [0], calibrate=False)[0]
@@ -45,7 +45,9 @@ def _saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
     work, fit = fitted(folder / "model")
     guarantee = Guarantee(0.02, {"float32": Certificate(1000, [0, 0.3, 0.6, 0.9], [0, 5, 30, 90])})
-    Router(work.model, fit, CLASSES, Gate("entropy", 0.3), guarantee).save(folder / "router")
+    Router.from_model(work.model, fit, CLASSES, Gate("entropy", 0.3), guarantee).save(
+        folder / "router"
+    )
     return folder
 
 
@@ -67,7 +69,7 @@ def test_live_decisions_are_the_cached_ones_in_any_batch_and_order(trained, gate
     cached = replay(work.score([fit], "tune"), gate)
     expected = [(CLASSES[p], layer) for p, layer in zip(cached.prediction[0], cached.layer[0])]
     assert len(set(cached.layer[0])) > 1
-    router = Router(work.model, fit, CLASSES, gate, chunk_tokens=64)
+    router = Router.from_model(work.model, fit, CLASSES, gate, chunk_tokens=64)
     order = random.Random(0).sample(range(len(TEXTS)), len(TEXTS))
     assert [d[:2] for d in router(TEXTS[i] for i in order)] == [expected[i] for i in order]
     assert [router([text])[0][:2] for text in TEXTS[:20]] == expected[:20]
@@ -76,7 +78,7 @@ def test_live_decisions_are_the_cached_ones_in_any_batch_and_order(trained, gate
 def test_no_block_runs_past_an_exit(trained):
     work, fit = trained
     with counting_blocks(work.model.backbone) as counts:
-        decisions = Router(work.model, fit, CLASSES)(TEXTS, threshold=0.7)
+        decisions = Router.from_model(work.model, fit, CLASSES)(TEXTS, threshold=0.7)
     assert counts == [sum(d.layer > block for d in decisions) for block in range(tiny.DEPTH)]
     assert counts[-1] < counts[0]
 
@@ -91,7 +93,9 @@ def test_chunks_are_refilled_and_memory_is_bounded(trained, monkeypatch):
 
     monkeypatch.setattr(forward.Live, "advance", watched)
     monkeypatch.setattr("jouleroute.backbones.forward.window_tokens", lambda chunk_tokens: 4000)
-    assert len(Router(work.model, fit, CLASSES, chunk_tokens=256)(TEXTS * 10, 0.7)) == 1200
+    assert (
+        len(Router.from_model(work.model, fit, CLASSES, chunk_tokens=256)(TEXTS * 10, 0.7)) == 1200
+    )
     assert 3500 < max(held for held, _, _ in seen) <= 4000
     assert all(256 - longest < size <= 256 for _, sizes, longest in seen for size in sizes[:-1])
 
@@ -100,7 +104,7 @@ def test_timing_fails_when_a_live_answer_differs_from_the_cache(trained):
     work, fit = trained
     cached = replay(work.score([fit], "tune"), Gate("entropy", 9))
     with pytest.raises(JouleRouteError, match="from the cache"):
-        paths = {"full": (Router(work.model, fit, CLASSES), cached)}
+        paths = {"full": (Router.from_model(work.model, fit, CLASSES), cached)}
         time_queries(work.model.backbone, paths, TASK.splits["tune"].take(range(2)))
 
 

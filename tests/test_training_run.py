@@ -14,8 +14,8 @@ from jouleroute import JouleRouteError, Router
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows
-from jouleroute.lab.protocol import Rig
-from jouleroute.lab.workbench import Workbench
+from jouleroute.measure.experiment import Experiment
+from jouleroute.measure.timing import Timer
 from jouleroute.models import training
 from jouleroute.models.adapters import Trainee, joint
 from jouleroute.models.lexical import LETTERS, Lexical
@@ -36,7 +36,7 @@ def study(folder, stages, **settings):
     (folder / "mine.yaml").write_text(QUICK + "measure_rows: 20\n" + lines)
     with pytest.MonkeyPatch.context() as patch:  # a tiny model would be timed on huge batches
         batch = {"chunk_tokens": 256, "examples_per_second": {256: 1.0}}
-        patch.setattr(Rig, "saturate", lambda *_: batch)
+        patch.setattr(Timer, "saturate", lambda *_: batch)
         for stage in stages:
             execute(stage, study=str(folder / "mine.yaml"), run_dir=folder / "run")
     return Run(folder / "run")
@@ -78,7 +78,7 @@ def trained(tmp_path_factory, classifier):
 
 def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained):
     run, seen = trained
-    assert seen == set(Workbench.reopen(run).task.splits["train"].texts)
+    assert seen == set(Experiment.reopen(run).task.splits["train"].texts)
     table = run.table("rivals").set_index("key")
     assert table.accuracy["router"] > table.accuracy["untrained"]
     duel = run.table("duels").set_index("question").loc["training"]
@@ -88,7 +88,7 @@ def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained
 
 def test_every_saved_router_answers_as_its_row_says_after_a_move(trained, tmp_path):
     run, _ = trained
-    report = Workbench.reopen(run).task.splits["report"]
+    report = Experiment.reopen(run).task.splits["report"]
     saved = run.table("rivals").query("arithmetic == 'float32'").dropna(subset="folder")
     assert saved.recommended.sum() == 1
     for row in saved.itertuples():
@@ -112,10 +112,10 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
 def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained):
     run, _ = trained
     assert run.table("rivals").query("recommended").key.item() == "tfidf"
-    texts = Workbench.reopen(run).task.splits["certify"].texts
+    texts = Experiment.reopen(run).task.splits["certify"].texts
     rival, router = (Router.load(run.folder / name) for name in ("router-recommended", "router"))
     differed = sum(a.label != b.label for a, b in zip(rival(texts), router(texts, 0)))
-    assert rival._guarantee.certificates["float32"].disagreements == [differed]
+    assert rival.guarantee.certificates["float32"].disagreements == [differed]
     assert rival.audit(texts).against == "the run's model at full depth in float32"
     said = advice.closing_words(run)
     assert said.startswith("Verdict: use TF-IDF") and "scores 100.0%" in said
@@ -124,7 +124,7 @@ def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained
 
 def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
     run, _ = trained
-    plain = Workbench.untrained(run)
+    plain = Experiment.untrained(run)
     train, report = (
         (normalize(plain.features[s].layer("mean", tiny.DEPTH)), plain.task.splits[s].labels)
         for s in ("train", "report")
@@ -149,7 +149,7 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
     stages = ("01", "01b", "02", "03", "06")
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
     router = Router.load(run.folder / "router")
-    assert router._model.fingerprint == run.facts("task")["fingerprint"]
+    assert router.model.fingerprint == run.facts("task")["fingerprint"]
     assert router.audit(ROWS.texts).differed < 0.2 * len(ROWS) and router.threshold > 0
     assert "the router is on your model as it came" in advice.closing_words(run)
     verify(run.folder)
@@ -161,7 +161,7 @@ def test_a_protected_class_with_too_few_rows_keeps_every_answer(tmp_path):
     options = {"protect": ["film"], "class_weight": "balanced", "train": True, "train_passes": 2}
     run = study(tmp_path, ("01", "01b", "02"), data=data, model=model, **options)
     router = Router.load(run.folder / "router")
-    assert router.threshold == 0 and router._guarantee.protect == [CLASSES.index("film")]
+    assert router.threshold == 0 and router.guarantee.protect == [CLASSES.index("film")]
     assert "takes 14 independent rows of the class 'film'" in advice.Advice(run).certificate()
     with pytest.warns(UserWarning, match="Running at full depth.*'film'"):
         assert {one.layer for one in router(ROWS.texts[:20], tolerance=0.2)} == {tiny.DEPTH}
@@ -193,12 +193,12 @@ def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path
     before, stages = files_in(classifier), ("01", "01b", "02", "03", "06")
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=2)
     assert files_in(classifier) == before
-    certify = Workbench.reopen(run).task.splits["certify"].texts
+    certify = Experiment.reopen(run).task.splits["certify"].texts
     teacher = load_model(ModelSpec(classifier), "cpu")
     theirs = training.lessons(teacher, Rows.numbered(certify)).labels[: len(certify)].argmax(1)
     for folder in ("router", "router-best"):
         router = Router.load(run.folder / folder)
-        guarantee = router._guarantee
+        guarantee = router.guarantee
         assert guarantee.original.fingerprint == teacher.fingerprint
         counts = guarantee.certificates["float32"]
         ours = router.answers(certify).probabilities.argmax(1)

@@ -76,8 +76,11 @@ def test_the_unknown_share_counts_no_marks(tokenizer):
 def test_every_engine_answers_it_with_the_shares(tokenizer, tmp_path, threshold, layer):
     gate, texts = Gate("entropy", threshold), TEXTS[:20] + UNREADABLE  # the shares' entropy is 0.39
     before = taught(tmp_path / "model", "bert", gate, own=True)
-    heads, spec = replace(before._heads, shares=SHARES), before._model.source.spec
-    live = [Router(load_model(spec, "cpu", p), heads, CLASSES, gate) for p in ("float32", "int8")]
+    heads, spec = replace(before.heads, shares=SHARES), before.model.source.spec
+    live = [
+        Router.from_model(load_model(spec, "cpu", p), heads, CLASSES, gate)
+        for p in ("float32", "int8")
+    ]
     exports = [live[0].export(tmp_path / p, p) for p in ("float32", "int8")]
     for router in live + exports:
         probabilities, layers = router.answers(texts)
@@ -100,7 +103,9 @@ def test_unit_pooling_is_the_sentence_embedding_cached_live_and_exported(tmp_pat
     np.testing.assert_allclose(cached, embeddings, atol=1e-5)
 
     weight = np.random.default_rng(0).normal(size=(1, 3, 32)).astype("f4")
-    router = Router(model, Heads("unit", (tiny.DEPTH,), weight, np.ones((1, 3), "f4")), CLASSES)
+    router = Router.from_model(
+        model, Heads("unit", (tiny.DEPTH,), weight, np.ones((1, 3), "f4")), CLASSES
+    )
     expected = torch.tensor(embeddings @ weight[0].T).softmax(1)
     for one in (router, router.export(tmp_path / "export")):
         np.testing.assert_allclose(one.answers(texts).probabilities, expected, atol=1e-4)

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import tiny
-from jouleroute import JouleRouteError, Router, Run, run_study
+from jouleroute import JouleRouteError, Router, Run, pipeline, run_study
 from jouleroute.cli import main
-from jouleroute.commands import pipeline
 from jouleroute.files import file_hash
 from jouleroute.report import rendering
 from jouleroute.study.opening import settle
@@ -84,7 +83,7 @@ def test_an_interrupted_branch_resumes(heads_run, tmp_path, monkeypatch, no_kern
         run_study(**asked, seeds=[7])
     with pytest.raises(JouleRouteError, match="not empty"):
         run_study(**asked, seeds=[8])
-    assert Router.load(run_study(**asked, seeds=[7]).folder / "router")._heads.seed == 7
+    assert Router.load(run_study(**asked, seeds=[7]).folder / "router").heads.seed == 7
 
 
 def test_a_full_disk_leaves_the_whole_of_the_last_report(heads_run, tmp_path, monkeypatch):

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING, Any
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
-    from jouleroute.commands.pipeline import run_study
     from jouleroute.exits.gates import Gate, replay
-    from jouleroute.models.router import Decision, Router
+    from jouleroute.pipeline import run_study
+    from jouleroute.routing.router import Decision, Router
     from jouleroute.study.run import Run
 
 __all__ = ["Decision", "Gate", "JouleRouteError", "Router", "Run", "replay", "run_study"]
 _HOMES = {
-    "Decision": "models.router",
-    "Router": "models.router",
+    "Decision": "routing.router",
+    "Router": "routing.router",
     "Gate": "exits.gates",
     "replay": "exits.gates",
     "Run": "study.run",
-    "run_study": "commands.pipeline",
+    "run_study": "pipeline",
 }
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime would report to its maker
 

@@ -33,7 +33,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
 def audit(arguments: Any) -> int:
     """Test a router's certificate on new texts. Exits 1 if it is refuted, and 2 on an error."""
     from jouleroute.data.incoming import grouped
-    from jouleroute.models.router import Router
+    from jouleroute.routing.router import Router
 
     try:
         router = load_router(arguments)

@@ -16,8 +16,8 @@ def compare(arguments: Any) -> None:
     """Print what differs between runs, and their headline figures side by side."""
     import pandas as pd
 
-    from jouleroute.lab.display import ABSENT
     from jouleroute.report import findings
+    from jouleroute.report.display import ABSENT
     from jouleroute.study.run import Run
 
     if len(arguments.runs) < 2:

@@ -26,8 +26,8 @@ def add_arguments(add: Callable[..., Any]) -> None:
 def export(arguments: Any) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
     from jouleroute.data.incoming import grouped
-    from jouleroute.models import certifying, saved
-    from jouleroute.models.router import Router
+    from jouleroute.routing import certifying, saved
+    from jouleroute.routing.router import Router
 
     columns = (arguments.text_column, arguments.pair_column, arguments.group_column)
     if not arguments.data and (any(columns) or arguments.encoding):
@@ -39,7 +39,7 @@ def export(arguments: Any) -> None:
         texts = certifying.distinct(router, *grouped(source, arguments.group_column, **flags))
     elif arguments.data:
         texts = [text for batch in read_texts(arguments.data, arguments, router) for text in batch]
-    elif arguments.precision == "int8" and router._guarantee:
+    elif arguments.precision == "int8" and router.guarantee:
         texts = certifying_texts(arguments.router)
     router.export(folder, arguments.precision, texts, tolerance=arguments.tolerance)
     config = read_json(folder / saved.EXPORT)

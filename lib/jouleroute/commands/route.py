@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jouleroute.text import Text
 
 if TYPE_CHECKING:
-    from jouleroute.models.router import Router
+    from jouleroute.routing.router import Router
 
 
 def add_arguments(add: Callable[..., Any]) -> None:
@@ -36,7 +36,7 @@ def add_data_flags(add: Callable[..., Any]) -> None:
 
 
 def load_router(arguments: Any) -> "Router":
-    from jouleroute.models.router import Router
+    from jouleroute.routing.router import Router
 
     options = {"device": arguments.device, "precision": arguments.precision}
     return Router.load(arguments.router, arguments.model, **options)
@@ -44,7 +44,7 @@ def load_router(arguments: Any) -> "Router":
 
 def read_texts(file: str | None, arguments: Any, router: "Router") -> Iterator[list[Text]]:
     from jouleroute.data.incoming import batches
-    from jouleroute.models.router import TEXTS_AT_ONCE
+    from jouleroute.routing.router import TEXTS_AT_ONCE
 
     source, flags = source_and_flags(file, arguments, router)
     return batches(source, TEXTS_AT_ONCE, **flags)

@@ -34,7 +34,7 @@ def add_arguments(add: Callable[..., Any]) -> None:
 
 def run(arguments: Any) -> None:
     """Run a study's notebooks and render its report."""
-    from jouleroute.commands.pipeline import run_study
+    from jouleroute.pipeline import run_study
     from jouleroute.study import settings
 
     given = [(name, getattr(arguments, name)) for name in SETTING_FLAGS]

@@ -10,7 +10,7 @@ import numpy as np
 from jouleroute.exits import stats
 from jouleroute.exits.gates import Gate, replay
 from jouleroute.exits.selection import Certificate
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.report.verdicts import Estimate
 from jouleroute.study.run import Run

@@ -8,7 +8,7 @@ import yaml
 
 from jouleroute.exits import stats
 from jouleroute.files import BUNDLED
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.report.verdicts import Estimate
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, uncertainty

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jouleroute.exits.gates import replay
-from jouleroute.lab import display as show
-from jouleroute.lab.views.frontier import cheaper_by
+from jouleroute.report import display as show
 from jouleroute.report.verdicts import Estimate, Finding, above, paired_change
+from jouleroute.report.views.frontier import cheaper_by
 from jouleroute.study.run import Run
 from jouleroute.tables import contenders, costs, frontier, rivals, speed
 

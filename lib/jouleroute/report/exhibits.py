@@ -10,7 +10,7 @@ from typing import Any
 import nbformat
 import yaml
 
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.study.run import Run
 from jouleroute.study.stages import NOTEBOOKS
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jouleroute.exits import guard, stats
 from jouleroute.exits.gates import Gate, replay
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.report import duels
 from jouleroute.report.claims import SAVING_MARGIN
 from jouleroute.report.verdicts import Estimate, Finding, above, below, paired_change

@@ -16,12 +16,11 @@ from jouleroute import tables
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
-from jouleroute.lab import display, fonts
-from jouleroute.lab.views import speed
-from jouleroute.report import claims, duels, findings, quarto
+from jouleroute.report import claims, display, duels, findings, fonts, quarto
 from jouleroute.report.advice import Advice
 from jouleroute.report.exhibits import PAGE, exhibits, notebooks_page
 from jouleroute.report.slider import slider_data
+from jouleroute.report.views import speed
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS

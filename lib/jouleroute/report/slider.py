@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jouleroute.exits.outputs import Outputs
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, discharge
 

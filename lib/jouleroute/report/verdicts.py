@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jouleroute.exits import stats
-from jouleroute.lab import display as show
+from jouleroute.report import display as show
 
 Verdict = Literal["yes", "no", "cannot tell"]
 Form = Callable[[float], str]

@@ -6,7 +6,7 @@ from typing import Any
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
-from jouleroute.models import saved
+from jouleroute.routing import saved
 from jouleroute.study.run import Run
 from jouleroute.tables import exits
 

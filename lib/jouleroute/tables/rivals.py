@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.models.saved import RECOMMENDED
+from jouleroute.routing.saved import RECOMMENDED
 from jouleroute.study.run import Run
 from jouleroute.tables import costs, timings
 from jouleroute.tables.contenders import answered, gflop

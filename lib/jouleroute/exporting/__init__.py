@@ -1,0 +1,1 @@
+"""A router as one ONNX graph, and the folder that holds it."""

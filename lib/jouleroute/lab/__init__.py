@@ -1,1 +1,0 @@
-"""What notebooks call to measure and to show things."""

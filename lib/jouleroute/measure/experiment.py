@@ -1,0 +1,208 @@
+"""The first study's rows, model and features, as every notebook that needs them gets them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jouleroute.backbones.loading import Model, load_model
+from jouleroute.data.task import Rows, Task
+from jouleroute.errors import JouleRouteError
+from jouleroute.exits.outputs import Outputs
+from jouleroute.files import content_hash
+from jouleroute.models import heads
+from jouleroute.models.features import Features, extract
+from jouleroute.models.heads import Heads
+from jouleroute.models.logistic import row_weights
+from jouleroute.routing.guarantee import Original
+from jouleroute.study import inputs
+from jouleroute.study.run import Run
+from jouleroute.tables import exits
+
+if TYPE_CHECKING:
+    from jouleroute.models.adapters import Loss
+
+TRAINED = "trained"  # the run's folder that holds what notebook 01b trained
+
+
+@dataclass(frozen=True)
+class Experiment:
+    task: Task
+    model: Model
+    features: dict[str, Features]
+    labelled: bool
+    original: Original | None = None  # the teacher that a trained model is certified against
+    converged: bool = False  # users' heads converge; the replications keep their protocols' steps
+    balanced: bool = False  # every class counts the same in training
+
+    @classmethod
+    def build(cls, task: Task, model: Model, splits: Sequence[str] | None = None) -> "Experiment":
+        """Extract or reuse features. Unlabelled data takes the model's predictions as labels."""
+        features = {s: extract(model, task.splits[s].texts, s) for s in splits or task.splits}
+        labelled = task.splits["train"].labels is not None
+        if not labelled:
+            taught = {
+                name: replace(task.splits[name], labels=part.own_logits().argmax(1))
+                for name, part in features.items()
+            }
+            task = replace(task, splits=taught)
+        return cls(task, model, features, labelled)
+
+    @classmethod
+    def reopen(cls, run: Run) -> "Experiment":
+        """The model that the router is on: notebook 01's, or the one that 01b trained."""
+        declined = run.done("02") and not exits.trained(run)
+        return cls.untrained(run) if declined else cls.latest(run)
+
+    @classmethod
+    def latest(cls, run: Run) -> "Experiment":
+        """The model that notebook 01b trained or, in a run with no training, notebook 01's."""
+        work = cls.untrained(run)
+        if not run.settings.train:
+            return work
+        spec = replace(work.model.source.spec, adapter=str(run.folder / TRAINED))
+        model = load_model(spec, work.model.device)
+        if model.fingerprint != run.facts("training")["fingerprint"]:
+            raise JouleRouteError(f"{spec.adapter} has changed. Run 01b_training.ipynb again.")
+        return replace(work.on(model), original=None if work.labelled else Original.of(work.model))
+
+    def on(self, model: Model, splits: Sequence[str] | None = None) -> "Experiment":
+        """The same rows, labels and recipe on another model. A teacher's answers stay as labels."""
+        features = {
+            s: extract(model, self.task.splits[s].texts, s) for s in splits or self.features
+        }
+        return replace(self, model=model, features=features)
+
+    @classmethod
+    def untrained(cls, run: Run) -> "Experiment":
+        """What notebook 01 built, refusing data or weights that have changed since."""
+        settings, recorded = run.settings, run.facts("task")
+        task = inputs.load_task(settings)
+        model = load_model(settings.spec(settings.model, settings.adapter), settings.device)
+        if [task.hashes, model.fingerprint] != [recorded["hashes"], recorded["fingerprint"]]:
+            raise JouleRouteError("The data or the model has changed. Run 01_features.ipynb again.")
+        own, balanced = settings.task == "own", settings.class_weight == "balanced"
+        return replace(cls.build(task, model), converged=own, balanced=balanced)
+
+    @property
+    def poolings(self) -> list[str]:
+        return list(self.model.backbone.poolings)
+
+    @property
+    def tried(self) -> list[str]:
+        """The poolings to choose among.
+
+        An encoder's first token may barely vary below the top layer. A converged head magnifies
+        what is there so far that int8's rounding drowns it, so it is used only when asked for.
+        """
+        return [one for one in self.poolings if not (self.converged and one == "first")]
+
+    @property
+    def pairs(self) -> bool:
+        return not isinstance(self.task.splits["train"].texts[0], str)
+
+    def lessons(self) -> "tuple[Rows, Loss]":
+        """What training sees, all of it from the training rows, and the loss that goes with it."""
+        from jouleroute.models import adapters, training  # peft is slow to import
+
+        rows = self.task.splits["train"]
+        if self.labelled:
+            return rows, _balanced_loss(rows) if self.balanced else adapters.joint
+        return training.lessons(self.model, rows), training.distilled
+
+    def facts(self) -> dict[str, Any]:
+        """What the tables and the report need to know without the model or the texts."""
+        return {
+            "classes": self.task.classes,
+            "labelled": self.labelled,
+            "rows": {name: len(rows) for name, rows in self.task.splits.items()},
+            "ids_sha256": content_hash([rows.ids.tolist() for rows in self.task.splits.values()]),
+            "truncated": {name: part.truncated.sum() for name, part in self.features.items()},
+            "mean_tokens": {name: part.tokens.mean() for name, part in self.features.items()},
+            "hashes": self.task.hashes,
+            "notes": self.task.notes,
+            "fingerprint": self.model.fingerprint,
+            "depth": self.model.backbone.depth,
+            "own_classifier": self.model.backbone.classify is not None,
+        }
+
+    def fit(self, pooling: str, seeds: Sequence[int], calibrate: bool) -> list[Heads]:
+        """A head on every layer; the top one is the model's own classifier where it has one."""
+        if pooling not in self.poolings:
+            raise JouleRouteError(f"This model's pooling is {' or '.join(self.poolings)}.")
+        layers, own_top = range(1, self.model.backbone.depth + 1), self.model.backbone.classify
+        fitted = self._fitted(pooling, layers, seeds, own_top is not None)
+        return [self.calibrate(one)[0] for one in fitted] if calibrate else fitted
+
+    def fit_one(self, layer: int) -> Heads:
+        """A head on this layer alone, with the pooling that does better on the tuning rows."""
+        fitted = [self._fitted(pooling, [layer], [0], False)[0] for pooling in self.tried]
+        return max(fitted, key=lambda one: self.score([one], "tune").correct.sum())
+
+    def _fitted(
+        self, pooling: str, layers: Sequence[int], seeds: Sequence[int], own_top: bool
+    ) -> list[Heads]:
+        if self.converged:
+            return self.converge(pooling, layers, seeds, own_top)
+        return self.train(pooling, layers, seeds, heads.MINIBATCH, own_top)
+
+    def converge(
+        self, pooling: str, layers: Sequence[int], seeds: Sequence[int], own_top: bool = False
+    ) -> list[Heads]:
+        labels = {split: np.asarray(self.task.splits[split].labels) for split in ("train", "tune")}
+        shape = (len(self.task.classes), pooling, layers, seeds)
+        return heads.converge(self.features, labels, *shape, own_top, self.balanced)
+
+    def train(
+        self,
+        pooling: str,
+        layers: Sequence[int],
+        seeds: Sequence[int],
+        schedule: heads.Schedule,
+        own_top: bool = False,
+    ) -> list[Heads]:
+        labels, classes = self.task.splits["train"].labels, len(self.task.classes)
+        assert labels is not None
+        features = self.features["train"]
+        return heads.train(features, labels, classes, pooling, layers, seeds, schedule, own_top)
+
+    def calibrate(self, fitted: Heads) -> tuple[Heads, list[float]]:
+        labels = self.task.splits["tune"].labels
+        assert labels is not None
+        return heads.calibrate(fitted, self.features["tune"], labels, self.balanced)
+
+    def score(self, fitted: Sequence[Heads], split: str) -> Outputs:
+        if split not in self.features:
+            self.features[split] = extract(self.model, self.task.splits[split].texts, split)
+        return heads.score(fitted, self.features[split], self.task.splits[split])
+
+
+def _balanced_loss(rows: Rows) -> "Loss":
+    """Every head's cross-entropy, with each class counting the same."""
+    from jouleroute.models.adapters import cross_entropies
+
+    assert rows.labels is not None
+    weights = torch.zeros(int(rows.labels.max()) + 1)
+    weights[rows.labels] = torch.tensor(row_weights(rows.labels, True), dtype=torch.float32)
+
+    def balanced(logits: Tensor, labels: Tensor, step: int, progress: float) -> Tensor:
+        return (cross_entropies(logits, labels) * weights.to(labels.device)[labels, None]).mean()
+
+    return balanced
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """A model's entry in the manifest. A folder goes by its last name alone."""
+    spec, adapter = model.source.spec, model.source.adapter
+    notes = [note.replace(spec.name, Path(spec.name).name) for note in model.source.notes]
+    return {
+        "name": spec.name if spec.revision else Path(spec.name).name,
+        "revision": spec.revision,
+        "adapter": Path(spec.adapter).name if spec.adapter and adapter else None,
+        "fingerprint": model.fingerprint,
+        "depth": model.backbone.depth,
+    } | ({"notes": notes} if notes else {})

@@ -1,0 +1,63 @@
+"""Time routers one query at a time, counting the blocks that they really run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from jouleroute.backbones.forward import Backbone
+from jouleroute.data.task import Rows
+from jouleroute.energy import clock
+from jouleroute.errors import JouleRouteError
+from jouleroute.exits.gates import Exits
+from jouleroute.routing.router import Decision, Router
+
+
+@contextmanager
+def counting_blocks(backbone: Backbone) -> Iterator[list[int]]:
+    """Yield a list that counts, for each block, the inputs that go through it."""
+    counts, block = [0] * backbone.depth, backbone.block
+
+    def counted(index: int, hidden: Any, chunk: Any) -> Any:
+        counts[index] += len(chunk.lengths)
+        return block(index, hidden, chunk)
+
+    backbone.block = counted  # type: ignore[method-assign]
+    try:
+        yield counts
+    finally:
+        backbone.block = block  # type: ignore[method-assign]
+
+
+def require_cached(decision: Decision, router: Router, cached: Exits, row: int) -> None:
+    expected = (router.classes[cached.prediction[0, row]], int(cached.layer[0, row]))
+    if decision[:2] != expected:
+        raise JouleRouteError(
+            f"Row {cached.outputs.ids[row]} was answered {decision[:2]} live, but {expected} from "
+            "the cache."
+        )
+
+
+def time_queries(
+    backbone: Backbone, paths: Mapping[str, tuple[Router, Exits]], rows: Rows, repeats: int = 2
+) -> list[dict[str, Any]]:
+    """One record per call. Each path has its cached exits, whose first rows are `rows`."""
+    calls, names = [], list(paths)
+    for router, _ in paths.values():
+        router(rows.texts[:1])
+    for repeat in range(repeats):
+        for row, text in enumerate(rows.texts):
+            turn = (repeat + row) % len(names)  # so that no path always runs on a warm cache
+            for name in names[turn:] + names[:turn]:
+                router, cached = paths[name]
+                with counting_blocks(backbone) as counts:
+                    began = clock.monotonic()
+                    (decision,) = router([text])  # it returns from the host, so the GPU is idle
+                    seconds = clock.monotonic() - began
+                require_cached(decision, router, cached, row)
+                if sum(counts) != decision.layer:
+                    raise JouleRouteError(
+                        f"{sum(counts)} blocks ran for an exit at {decision.layer}."
+                    )
+                call = {"path": name, "repeat": repeat + 1, "id": rows.ids[row]}
+                calls.append(call | {"seconds": seconds, "blocks": sum(counts)})
+    return calls

@@ -1,0 +1,189 @@
+"""The measuring protocol for a run: what is raced against what, and how the record is kept."""
+
+import math
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from jouleroute.backbones.forward import Backbone
+from jouleroute.data.task import Rows
+from jouleroute.devices import hardware
+from jouleroute.energy import counters
+from jouleroute.energy.meter import Meter
+from jouleroute.energy.windows import Race, Workload, timed
+from jouleroute.files import content_hash, file_hash, read_json
+from jouleroute.measure.workloads import (
+    Classifier,
+    climb,
+    feeding,
+    filling,
+    mixed,
+    stays_on_cpu,
+    subset,
+    subset_size,
+    texts_in,
+    to_depth,
+)
+from jouleroute.study.run import TIMING_FORMAT, Run
+from jouleroute.text import Text
+
+__all__ = ["Timer", "Workload", "filling", "subset", "to_depth"]
+
+
+@dataclass(frozen=True)
+class Timer:
+    """Where and how to measure. `about_meter` says what the meter covers, or why there is none."""
+
+    run: Run
+    device: str
+    meter: Meter | None
+    about_meter: str
+
+    def window(self, name: str, work: Workload | None, seconds: float) -> dict[str, Any]:
+        """Repeat whole passes of `work` for at least `seconds`; with no work, stay idle."""
+        return timed(name, work, seconds, self.device)
+
+    def saturate(self, backbone: Backbone, texts: Sequence[Text]) -> dict[str, Any]:
+        """Double the batch, in tokens, until two doublings in a row gain under 3%."""
+        inputs, seconds = backbone.tokenize(texts), self.run.settings.window_seconds / 6
+        tokens, rates = np.array([len(row.ids) for row in inputs]), dict[int, float]()
+        best = size = 256
+        while size <= min(4 * best, 4096 if self.device == "cpu" else 65_536):
+            batches = np.resize(np.arange(len(inputs)), texts_in(2, tokens, max(size, 1024)))
+            work = partial(
+                climb, backbone, min(2, backbone.depth), size, [inputs[i] for i in batches]
+            )
+            # Other programs can only slow a window down, and the first also warms up.
+            windows = [self.window("batch", work, seconds) for _ in range(4)]
+            fastest = max(window["examples"] / window["seconds"] for window in windows)
+            rates[size] = fastest * tokens[batches].mean() / tokens.mean()
+            best = size if rates[size] > 1.03 * rates[best] else best
+            size *= 2
+        return {"chunk_tokens": best, "examples_per_second": rates}
+
+    def key(self, *subject: Any) -> str:
+        """Equal for two measurements only if one can stand for the other."""
+        # The logs' format changes with the way of reading a meter, so older ones are not reused.
+        settings, meter = self.run.settings, self.meter and [self.meter.name, counters.FORMAT]
+        machine = [platform.node(), hardware(self.device), torch.__version__]
+        return content_hash([machine, meter, settings.captures, settings.window_seconds, subject])
+
+    def reuse(self, name: str, key: str) -> bool:
+        """Adopt the newest intact measurement in this run's logs that has this key, if any."""
+        folder = self.run.folder
+        for path in sorted(folder.glob(f"logs/{name}-*.timing.json"), reverse=True):
+            record = read_json(path)
+            logs = [capture for capture in record["captures"] if capture["log"]]
+            intact = all(
+                (folder / c["log"]).exists() and file_hash(folder / c["log"]) == c["sha256"]
+                for c in logs
+            )
+            if record["key"] == key and record["format"] == TIMING_FORMAT and intact:
+                self.run.use_log(f"logs/{path.name}")
+                self._use_logs(logs)
+                return True
+        return False
+
+    def depths(
+        self,
+        backbone: Backbone,
+        rows: Rows,
+        tokens: np.ndarray,
+        depths: Sequence[int],
+        fingerprint: str,
+    ) -> None:
+        """Measure full batches at each depth, unless this run already has for that fingerprint."""
+        rows = mixed(rows, tokens, subset_size(tokens, self.run.settings.measure_rows))
+        inputs = backbone.tokenize(rows.texts)
+        key = self.key(fingerprint, [row.ids for row in inputs], list(depths))
+        if self.reuse("depths", key):
+            return
+        batch = self.saturate(backbone, rows.texts)
+        chunk_tokens = batch["chunk_tokens"]
+        # A meter's windows hold different numbers of passes, so each pass must hold every text.
+        whole = len(filling(backbone, rows.texts, chunk_tokens))
+        size = whole if self.meter else texts_in(1, tokens, chunk_tokens)
+        workloads = {
+            str(depth): feeding(partial(climb, backbone, depth, chunk_tokens), inputs, size)
+            for depth in depths
+        }
+        self.measure("depths", workloads, key, ids=rows.ids, tokenised_beforehand=True, **batch)
+
+    def compare(
+        self,
+        name: str,
+        classifiers: Mapping[str, Classifier],
+        rows: Rows,
+        tokens: np.ndarray,
+        chunk_tokens: int,
+        examples: int | None = None,
+        **facts: Any,
+    ) -> None:
+        """Measure classifiers from raw text, a few batches at a time, each pass on the next texts.
+
+        `tokens` holds the rows' lengths. With no meter, each classifier gets at least `examples`
+        texts in a capture: by default `measure_rows`, to the nearest pass.
+        """
+        # A router needs a second batch to refill from, and on a GPU more to tokenise ahead.
+        size = texts_in(2 if self.device == "cpu" else 8, tokens, chunk_tokens)
+        rows = mixed(rows, tokens)
+        # With no common factor, the rows fall into new batches when they come round again.
+        while math.gcd(size, len(rows)) > 1:
+            size -= 1
+        examples = (examples or subset_size(tokens, self.run.settings.measure_rows)) - size // 2
+        workloads = {one: feeding(work, rows.texts, size) for one, work in classifiers.items()}
+        on_cpu = [one for one, work in classifiers.items() if stays_on_cpu(work)]
+        self.measure(name, workloads, examples=examples, ids=rows.ids, on_cpu=on_cpu, **facts)
+
+    def measure(
+        self,
+        name: str,
+        workloads: Mapping[str, Workload],
+        key: str = "",
+        *,
+        examples: int = 0,
+        capture_seconds: float | None = None,
+        **facts: Any,
+    ) -> None:
+        """Warm up, then take the captures, and save their windows with the `facts`.
+
+        With no meter, a capture is short rounds that go on until every workload has run
+        `examples`, and for `capture_seconds`: by default, `window_seconds` for each workload.
+        Give the fact `in_process=False` if the work is done elsewhere, out of our CPU time's sight.
+        """
+        seconds, meter = self.run.settings.window_seconds, self.meter
+        race, stem, captures = Race(workloads, self.device), self.run.new_log(name), []
+        race.warm_up()
+        numbers = range(1, self.run.settings.captures + 1)
+        for number in tqdm(numbers, f"measuring {name}", unit="capture", delay=2):
+            if meter:
+                log = f"{stem}-{number}{meter.suffix}"
+                windows = race.metered(meter, self.run.folder / log, seconds)
+                capture: dict[str, Any] = {"log": log, "sha256": file_hash(self.run.folder / log)}
+            else:
+                budget = capture_seconds or seconds * len(workloads)
+                windows = race.rounds(budget, seconds / 20, examples)
+                capture = {"log": None, "sha256": None}
+            captures.append(capture | {"windows": windows})
+        record = {
+            "key": key,
+            "meter": meter.name if meter else None,
+            "meter_step": meter.interval if meter else None,
+            "about_meter": self.about_meter,
+            "hardware": hardware(self.device),
+            **facts,
+            "captures": captures,
+        }
+        self.run.save_measurement(name, record)
+        self._use_logs(captures)
+
+    def _use_logs(self, captures: list[dict[str, Any]]) -> None:
+        for capture in captures:
+            if capture["log"]:
+                self.run.use_log(capture["log"])

@@ -1,0 +1,170 @@
+"""One look for every figure. `curve` and `frontier` serve notebooks of the first release."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties, fontManager, get_font_names
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from jouleroute.report import fonts
+from jouleroute.report.display import MODELS, UNITS
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY = PALETTE = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+)
+GREY = "#555555"
+# Inches. A phone shows this width in 374 pixels, where SMALL, the least size to use, is 9 high.
+WIDTH, SMALL = 5.2, 9
+# Matplotlib's own font lacks Chinese, Japanese and Korean, and takes them from these if it can.
+_CJK_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Hiragino Sans", "WenQuanYi Micro Hei")
+_GATE_STYLES = {"entropy": ("-", "o"), "agreement": ("--", "s"), "patience": ("-.", "^")}
+
+
+def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any) -> Any:
+    """The axes of a new figure that is legible on a phone if it has one or two columns."""
+    plt.rcParams.update(
+        {
+            "axes.prop_cycle": plt.cycler(color=PALETTE),
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.grid": True,
+            "axes.axisbelow": True,
+            "axes.titlesize": 10,
+            "grid.color": "#e8e8e8",
+            "font.family": ["DejaVu Sans", *sorted(set(_CJK_FONTS) & set(get_font_names()))],
+            "font.size": 9.5,
+            "xtick.labelsize": SMALL,
+            "ytick.labelsize": SMALL,
+            "legend.frameon": False,
+            "legend.fontsize": SMALL,
+            "legend.columnspacing": 1.0,
+            "legend.handlelength": 1.6,
+            "legend.handletextpad": 0.5,
+            "text.parse_math": False,  # a label such as $x$ is text
+        }
+    )
+    size = (WIDTH * max(1, columns / 3), height)
+    return plt.subplots(rows, columns, figsize=size, dpi=200, layout="constrained", **options)[1]
+
+
+def legend(ax: Axes, columns: int = 3) -> None:
+    """Put the legend of `ax` above its figure, clear of the data. About 60 letters fit a line."""
+    ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=columns)
+
+
+def legible(labels: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A user's labels, with a code point for any letter that no font has, and their fonts."""
+    families = ["DejaVu Sans"]
+    files, code_points = fonts.search("".join(labels), families[0])
+    for file in files:
+        with suppress(RuntimeError):  # a font of pictures, which cannot be scaled
+            fontManager.addfont(file)  # Matplotlib's own list may be older than the font
+            families.append(FontProperties(fname=file).get_name())
+    return [label.translate(str.maketrans(code_points)) for label in labels], families
+
+
+def percent_axis(ax: Axes, label: str) -> None:
+    ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
+    ax.set_ylabel(label)
+
+
+def layer_axis(ax: Axes, label: str) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set_xlabel(label)
+
+
+def cost_label(quantity: str) -> str:
+    name, unit = UNITS[quantity]
+    return f"{name.capitalize()} per text ({unit})"
+
+
+def curve(table: pd.DataFrame, unit: str, metric: str) -> None:
+    """Accuracy against layers and against cost."""
+    line, left_and_right = table[table.point != "certified"], panels(2, height=3.1, sharey=True)
+    errors = np.abs([table.accuracy_low - table.accuracy, table.accuracy_high - table.accuracy])
+    certified = (table.point == "certified").to_numpy()
+    marks = [
+        (table.reported.to_numpy() & ~certified, "o", BLUE, 4, "Reported τ"),
+        (certified, "*", RED, 12, "Certified τ"),
+    ]
+    for ax, x, scale in zip(left_and_right, ("layers", unit), (1, 1000)):
+        ax.axhline(line.accuracy.iloc[0], color=GREY, linestyle="--", lw=1, label="Full depth")
+        ax.plot(scale * line[x], line.accuracy, color=BLUE, lw=1.2)
+        for chosen, marker, colour, size, label in marks:
+            rows = table[chosen]
+            spread = scale * rows[f"{x}_std"].fillna(0)
+            style = {"fmt": marker, "color": colour, "ms": size, "lw": 0.9, "capsize": 2}
+            ax.errorbar(
+                scale * rows[x], rows.accuracy, errors[:, chosen], spread, label=label, **style
+            )
+        ax.set_xlim(left=0)
+    left, right = left_and_right
+    labelled_at = np.inf
+    for row in table[marks[0][0]].itertuples():
+        if labelled_at - row.layers < 0.13 * table.layers.max():
+            continue  # it would overprint its neighbour
+        labelled_at = row.layers
+        corner = (row.layers, row.accuracy_low)
+        left.annotate(
+            row.point, corner, (0, -11), textcoords="offset points", ha="center", size=SMALL
+        )
+    left.margins(y=0.1)
+    percent_axis(left, metric.capitalize())
+    layer_axis(left, "Mean exit layer")
+    right.set_xlabel(cost_label(unit))
+    legend(right)
+
+
+def frontier(
+    curves: pd.DataFrame, points: pd.DataFrame, winner: Any, units: list[str], metric: str
+) -> None:
+    """Every gate, model and control, against layers and then against each measured cost."""
+    axes = panels(rows=1 + len(units), height=0.9 + 2.7 * (1 + len(units)), sharey=True)
+    colours = dict(zip(curves.model.unique(), PALETTE)) | {"rival": RED, "tfidf": PURPLE}
+    markers = {kind: style[1] for kind, style in _GATE_STYLES.items()}
+    markers |= {"oracle": "v", "control": "D", "full depth": "|"}
+    for (model, kind), line in curves.groupby(["model", "kind"]):
+        axes[0].plot(line.layers, line.accuracy, _GATE_STYLES[kind][0], c=colours[model], lw=1)
+    for ax, x in zip(axes, ["layers", *units]):
+        scale = 1 if x == "layers" else 1000
+        for model, line in points[points.kind == "fixed depth"].groupby("model"):
+            ax.plot(scale * line[x], line.accuracy, ":.", color=colours[model], lw=1, ms=3)
+        for row in points[points.kind != "fixed depth"].itertuples():
+            value, won = getattr(row, x), (row.model, row.kind) == (winner.model, winner.kind)
+            across = np.nan_to_num(getattr(row, f"{x}_std", 0) * scale)
+            if x == "layers":
+                across = np.abs([[value - row.layers_low], [row.layers_high - value]])
+            up = np.abs([[row.accuracy - row.accuracy_low], [row.accuracy_high - row.accuracy]])
+            place, colour = (scale * value, row.accuracy), colours[row.model]
+            ax.errorbar(*place, up, across, fmt="none", color=colour, lw=0.8, alpha=0.45)
+            edge = {"mec": "black", "ms": 14, "zorder": 5} if won else {"ms": 5.5, "zorder": 4}
+            ax.plot(*place, "*" if won else markers[row.kind], color=colour, **edge)
+        ax.set_xlabel("Mean layers run" if x == "layers" else cost_label(x))
+        percent_axis(ax, metric.capitalize())
+    shown = points[points.kind != "fixed depth"]
+    axes[0].set_ylim(
+        max(0, shown.accuracy_low.min() - 0.02), min(1.005, shown.accuracy_high.max() + 0.01)
+    )
+    entries = [
+        *((MODELS[m], colours[m], "-", "") for m in curves.model.unique()),
+        *((kind, GREY, *style) for kind, style in _GATE_STYLES.items()),
+        ("fixed depth", GREY, ":", "."),
+        ("oracle", GREY, "", "v"),
+        ("saved winner", colours[winner.model], "", "*"),
+        *((MODELS[m], colours[m], "", "D") for m in points[points.kind == "control"].model),
+    ]
+    handles = [Line2D([], [], label=e[0], color=e[1], ls=e[2], marker=e[3]) for e in entries]
+    axes[0].figure.legend(handles=handles, loc="outside upper center", ncols=3)

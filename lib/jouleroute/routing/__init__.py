@@ -1,0 +1,1 @@
+"""The router: its engines, its files, and certifying and auditing it."""

@@ -1,0 +1,214 @@
+"""A router on disk: its router.json or an export's config.json, and the files that they list.
+
+Reading either needs no PyTorch.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from jouleroute.backbones.sources import ModelSpec
+from jouleroute.errors import JouleRouteError
+from jouleroute.exits.gates import Gate
+from jouleroute.files import content_hash, file_hash, read_json, require_format, write_json
+from jouleroute.routing.guarantee import Guarantee
+
+FORMAT, EXPORT_FORMAT = 3, 2
+ROUTER, HEADS, LEXICAL = "router.json", "heads.safetensors", "lexical.safetensors"
+RECOMMENDED = "router-recommended"  # where a run saves a rival that it recommends
+REFERENCE = "reference"  # the subfolder for the router that a rival is counted against
+EXPORT, GRAPH, TOKENIZER, README = "config.json", "model.onnx", "tokenizer.json", "README.md"
+_SEALED_SPEC = ("adapter", "prompt", "max_tokens")
+_FORMAT_1_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "config.json")
+
+
+@dataclass(frozen=True)
+class Description:
+    """`model` is None for a TF-IDF router. `pairs` is None where either kind of text will do."""
+
+    model: ModelSpec | None
+    fingerprint: str | None
+    classes: list[str]
+    gate: Gate
+    guarantee: Guarantee | None
+    pairs: bool | None
+
+
+def write(folder: Path, description: Description) -> None:
+    """Write router.json beside the files that are already in `folder`."""
+    if type(description.gate) is not Gate:
+        raise JouleRouteError(
+            f"A router with the gate {type(description.gate).__name__} cannot be saved: a file "
+            "holds only a Gate's kind and numbers, so it would route differently once loaded."
+        )
+    seal(folder / ROUTER, {"format": FORMAT, **asdict(description)})
+
+
+def read(folder: Path) -> Description:
+    """Refuses a router whose description or files are not as they were saved."""
+    path = folder / ROUTER
+    if not path.exists():
+        raise JouleRouteError(f"{folder} is not a router: a run saves one in RUN/router.")
+    stored = read_json(path)
+    require_format(stored, FORMAT, path)
+    with refusing_damage(path):
+        if stored["format"] == 1:
+            _require_files(folder, {HEADS: stored["heads_sha256"]})
+        else:
+            require_sealed(path, stored)
+        return Description(
+            ModelSpec(**stored["model"]) if stored["model"] else None,
+            stored["fingerprint"],
+            list(stored["classes"]),
+            Gate(**stored["gate"]),
+            Guarantee.from_json(stored["guarantee"]) if stored["guarantee"] else None,
+            stored.get("pairs", False),
+        )
+
+
+@dataclass(frozen=True)
+class Export:
+    """What an export's config.json holds. `router` is the way back to the one it was made from."""
+
+    classes: list[str]
+    gate: Gate
+    guarantee: Guarantee | None
+    pairs: bool
+    arithmetic: str
+    layers: tuple[int, ...]
+    router: str | None  # a path from the export's folder
+    router_sha256: str | None  # of its router.json
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / GRAPH).exists() and not (folder / ROUTER).exists()
+
+
+def write_export(folder: Path, export: Export) -> None:
+    """The first keys are for whoever serves the graph; `jouleroute` is for this package."""
+    guarantee, gate = export.guarantee, export.gate
+    content = {
+        "format": EXPORT_FORMAT,
+        "id2label": dict(enumerate(export.classes)),
+        "gate": gate.kind,
+        "threshold": gate.threshold,
+        "certificate": guarantee.summary(gate, export.arithmetic) if guarantee else None,
+        "jouleroute": asdict(export),
+    }
+    seal(folder / EXPORT, content | {"certified": content["certificate"] is not None})
+
+
+def read_export(folder: Path) -> Export:
+    stored = read_json(path := folder / EXPORT)
+    require_format(stored, EXPORT_FORMAT, path)
+    with refusing_damage(path):
+        require_sealed(path, stored)
+        own = stored["jouleroute"]
+        guarantee = Guarantee.from_json(own["guarantee"]) if own["guarantee"] else None
+        return Export(**own | {"gate": Gate(**own["gate"]), "guarantee": guarantee})
+
+
+def seal(path: Path, content: dict[str, Any]) -> None:
+    """Write `content` with the hash of every file in its folder, and a checksum of the whole."""
+    files = {name: file_hash(path.parent / name) for name in _files_in(path.parent)}
+    write_json(path, content | {"files": files})
+    written = read_json(path)  # as a reader will see it: tuples as lists, and no NumPy types
+    write_json(path, written | {"checksum": _checksum(written)})
+
+
+def require_sealed(path: Path, stored: dict[str, Any]) -> None:
+    if stored["checksum"] != _checksum(stored):
+        raise JouleRouteError(
+            f"{path} was edited or is damaged, so its classes and certificate cannot be trusted. "
+            "Restore it. To change a router, load it, set its threshold or classes, and save it."
+        )
+    _require_files(path.parent, stored["files"])
+
+
+@contextmanager
+def refusing_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise JouleRouteError(f"{path} is damaged: {error!r}") from None
+
+
+@contextmanager
+def replacing(folder: Path, index: str) -> Iterator[Path]:
+    """Yield a scratch folder whose files, once all are written, replace those that `index` lists.
+
+    Any other file in `folder` stays, and one that is in the way is a refusal. After a failure,
+    `folder` is as it was.
+    """
+    owned = owned_files(folder, index)
+    with ExitStack() as undo:
+        if not folder.exists():
+            folder.mkdir(parents=True)
+            undo.callback(folder.rmdir)
+        # Inside the folder, so that moving a file is one rename on one file system.
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            yield new
+            names = _files_in(new)
+            require_room(folder, index, names)
+            moves = [(folder / name, old / name) for name in owned]
+            moves += [(new / name, folder / name) for name in sorted(names, key=index.__eq__)]
+            with ExitStack() as moved:
+                for source, target in moves:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    source.replace(target)
+                    moved.callback(target.replace, source)
+                moved.pop_all()
+        undo.pop_all()
+
+
+def require_room(folder: Path, index: str, names: list[str]) -> None:
+    """Refuse a folder where writing `names` would overwrite what an earlier save did not write."""
+    owned, other_kind = owned_files(folder, index), GRAPH if index == ROUTER else ROUTER
+    for name in [*names, other_kind]:
+        if os.path.lexists(folder / name) and name not in owned:
+            kind = "a router" if index == ROUTER else "an export"
+            raise JouleRouteError(
+                f"{folder / name} is in the way, and is no part of {kind}. Choose another folder."
+            )
+
+
+def owned_files(folder: Path, index: str) -> list[str]:
+    """The files that an earlier save left in `folder`; none if `index` is not one of ours."""
+    if folder.exists() and not folder.is_dir():
+        raise JouleRouteError(f"{folder} is a file, not a folder.")
+    try:
+        stored = read_json(folder / index)
+        if "heads_sha256" in stored:
+            adapter = _FORMAT_1_ADAPTER if stored["model"]["adapter"] else ()
+            listed = {HEADS, *(f"adapter/{name}" for name in adapter)}
+        else:
+            listed = set(stored["files"]) if stored["checksum"] else set()
+    except (JouleRouteError, KeyError, TypeError):
+        return []
+    # Only what is really inside the folder, whatever paths the list holds.
+    return [name for name in _files_in(folder) if name in listed or name == index]
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def _require_files(folder: Path, hashes: dict[str, str]) -> None:
+    for name, digest in hashes.items():
+        # An export's README is for people, who may well reword it.
+        if name != README and (not (folder / name).is_file() or file_hash(folder / name) != digest):
+            raise JouleRouteError(f"{folder / name} is missing or damaged.")
+
+
+def _checksum(stored: dict[str, Any]) -> str:
+    content = {key: value for key, value in stored.items() if key != "checksum"}
+    if model := content.get("model"):
+        # Where the backbone is may change, since the fingerprint says what it is.
+        content["model"] = [getattr(ModelSpec(**model), key) for key in _SEALED_SPEC]
+    return content_hash(content)
