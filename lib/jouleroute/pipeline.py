@@ -20,6 +20,7 @@ from jouleroute.study import branching, inputs, provenance, readable, undoing
 from jouleroute.study.folder import is_executed_copy, require_outside
 from jouleroute.study.run import Run, open_run
 from jouleroute.study.stages import NOTEBOOKS, applicable, needs
+from jouleroute.tables import UpToDateRun
 
 
 def run_study(
@@ -86,7 +87,7 @@ def run_study(
         if report:
             render(run.folder)
     finally:  # a report that cannot be rendered does not withhold the verdict
-        _say(closing_words(Run(run.folder)))
+        _say(closing_words(UpToDateRun(run.folder)))
     return Run(run.folder)
 
 

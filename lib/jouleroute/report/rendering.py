@@ -76,6 +76,7 @@ def render(folder: str | Path) -> Path:
 
 def compose(run: Run) -> str:
     """The report's Quarto source. Every number and verdict in it comes from the run."""
+    run = tables.UpToDateRun(run.folder)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(SOURCE),
         undefined=jinja2.StrictUndefined,

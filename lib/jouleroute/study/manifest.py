@@ -6,6 +6,7 @@ from typing import Any
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import content_hash, read_json, require_format
+from jouleroute.study import upgrade
 from jouleroute.study.settings import Settings
 
 FORMAT = 2
@@ -38,36 +39,12 @@ def read(folder: Path) -> Manifest:
     manifest = read_json(path)
     require_format(manifest, FORMAT, path)
     try:
-        if manifest["format"] == 1:
-            _list_unhashed(manifest, folder)
-        _check(manifest)
-        if "released_split" not in manifest["settings"]:
-            _keep_released_split(manifest)
+        _check(upgrade.manifest(manifest, folder))
     except KeyError as error:
         raise JouleRouteError(f"{path} is damaged: it has no {error}.") from None
     except (TypeError, AttributeError, ValueError) as error:
         raise JouleRouteError(f"{path} is damaged: {error}.") from None
     return manifest
-
-
-def _list_unhashed(manifest: Manifest, folder: Path) -> None:
-    """Format 1 did not list a router's files or the report's, so they are known by name."""
-    manifest["report"] = {name: None for name in REPORT_FILES[:2] if (folder / name).exists()}
-    for entry in manifest["stages"].values():
-        entry["product_files"] = {
-            path.relative_to(folder).as_posix(): None
-            for name in entry["products"]
-            for pattern in ("router.json", "heads.safetensors", "adapter/*")
-            for path in (folder / name).glob(pattern)
-        }
-
-
-def _keep_released_split(manifest: Manifest) -> None:
-    """Version 0.1 split a user's data by another rule, and its runs keep the rows that they had."""
-    settings, task = Settings(**manifest["settings"]), manifest["data"].get("task")
-    if settings.task == "own" and task:
-        kept = {"hashes": task["hashes"], "shares": settings.shares, "seed": settings.split_seed}
-        manifest["settings"]["released_split"] = kept | {"models": settings.models()}
 
 
 def _check(manifest: Manifest) -> None:

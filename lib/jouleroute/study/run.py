@@ -18,7 +18,7 @@ from filelock import FileLock
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs
 from jouleroute.files import atomically, file_hash, read_json, require_format, write_json
-from jouleroute.study import borrowing, opening, provenance
+from jouleroute.study import borrowing, opening, provenance, upgrade
 from jouleroute.study import folder as changing
 from jouleroute.study import manifest as manifests
 from jouleroute.study import settings as studies
@@ -99,6 +99,7 @@ class Run:
         return Outputs.load(self._existing(f"outputs/{name}.npz"))
 
     def table(self, name: str) -> pd.DataFrame:
+        """A table as it is stored, even one that is no longer made."""
         path = self._existing(f"results/{name}.csv")
         try:
             return parse_csv(path.read_text(encoding="utf-8"))
@@ -106,7 +107,7 @@ class Run:
             raise JouleRouteError(f"{path} is damaged: {str(error).strip()}") from None
 
     def facts(self, name: str) -> Any:
-        return read_json(self._existing(f"results/{name}.json"))
+        return upgrade.facts(self, name, read_json(self._existing(f"results/{name}.json")))
 
     def measurement(self, name: str) -> Any:
         """The raw timings that this run uses under `name`. Older ones stay in logs/."""
@@ -115,7 +116,7 @@ class Run:
                 if file.startswith(f"logs/{name}-") and file.endswith(".timing.json"):
                     record = read_json(self.folder / file)
                     require_format(record, TIMING_FORMAT, self.folder / file)
-                    return record
+                    return upgrade.measurement(self, name, record)
         raise JouleRouteError(f"{self.folder} holds no measurement of {name}.")
 
     # Writing

@@ -11,7 +11,9 @@ from pkgutil import iter_modules
 
 import pandas as pd
 
+from jouleroute.study import upgrade
 from jouleroute.study.run import Run
+from jouleroute.study.tidy import parse_csv, to_csv
 
 
 def by_name() -> dict[str, Callable[[Run], pd.DataFrame]]:
@@ -24,3 +26,16 @@ def by_name() -> dict[str, Callable[[Run], pd.DataFrame]]:
         if inspect.isfunction(function)
         and function.__annotations__ == {"run": Run, "return": pd.DataFrame}
     }
+
+
+class UpToDateRun(Run):
+    """A run that gives today's tables, whichever release stored it.
+
+    A table that the run lacks, or holds in a superseded form, is computed from its evidence.
+    """
+
+    def table(self, name: str) -> pd.DataFrame:
+        function = by_name().get(name)
+        if function and (not self.holds(f"results/{name}.csv") or name in upgrade.superseded(self)):
+            return parse_csv(to_csv(function(self)))
+        return super().table(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 from jouleroute import tables
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import file_hash, read_json
-from jouleroute.study import manifest
+from jouleroute.study import manifest, upgrade
 from jouleroute.study.run import Run
 from jouleroute.study.stages import NOTEBOOKS
 from jouleroute.study.tidy import difference, parse_csv, to_csv
@@ -18,11 +18,9 @@ def verify(folder: str | Path, report: bool = True) -> tuple[int, int]:
 
     Without `report`, the rendered files are left out, as they are about to be made again.
     """
-    run = Run(folder)
+    run = tables.UpToDateRun(folder)
     files = manifest.listed(run.manifest if report else run.manifest | {"report": {}})
-    names = [Path(file).stem for file in files if Path(file).match("results/*.csv")]
-    hashed_only = _misranked(run)
-    names = [name for name in names if name not in hashed_only]
+    names = sorted(_stored_tables(run) - set(hashed_only(run)))
     # Each check trusts the ones before it, so the first that finds anything is the last.
     checks = (
         _unrecorded(run, files, report),
@@ -37,12 +35,19 @@ def verify(folder: str | Path, report: bool = True) -> tuple[int, int]:
     return sum(digest is not None for digest in files.values()), len(names)
 
 
-def _misranked(run: Run) -> list[str]:
-    """These tables are checked by their hashes alone. If one is damaged, those will say so."""
+def hashed_only(run: Run) -> list[str]:
+    """The stored tables that cannot be recomputed, since today's code no longer makes them so."""
+    stored = _stored_tables(run)
     try:
-        return timings.misranked(run)
-    except (JouleRouteError, LookupError, OSError):
-        return []
+        superseded = {*upgrade.superseded(run), *timings.misranked(Run(run.folder))}
+    except (JouleRouteError, LookupError, OSError):  # a damaged file, which its hash will show
+        superseded = set()
+    return sorted(stored - (set(tables.by_name()) - superseded))
+
+
+def _stored_tables(run: Run) -> set[str]:
+    files = map(Path, manifest.listed(run.manifest))
+    return {file.stem for file in files if file.match("results/*.csv")}
 
 
 def _unrecorded(run: Run, files: Mapping[str, str | None], report: bool) -> Iterator[str]:
