@@ -166,7 +166,7 @@ def test_the_same_seeds_give_the_same_numbers_and_new_ones_clear_what_is_stale(h
 
 def test_too_few_rows_give_full_depth_and_say_how_many_it_takes(heads_run, capsys):
     execute("02", run_dir=heads_run, tolerance=0.001)
-    assert "it takes 2995" in capsys.readouterr().out
+    assert "takes 2,995 independent rows" in capsys.readouterr().out
     assert set(Run(heads_run).table("certified").layers) == {tiny.DEPTH}
 
 
