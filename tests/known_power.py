@@ -6,6 +6,7 @@ import torch
 from jouleroute.backbones.encoder import Encoder
 from jouleroute.devices import hardware
 from jouleroute.energy import meters
+from jouleroute.measure import timing
 from jouleroute.models.lexical import Lexical
 from jouleroute.routing.graph_engine import GraphEngine
 from standins import World
