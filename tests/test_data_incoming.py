@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
-from jouleroute.data.incoming import batches, grouped
+from jouleroute.data.incoming import batches, read_all
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import clean, identity
 
@@ -89,10 +89,10 @@ def test_pairs():
 def test_each_row_keeps_its_group(tmp_path):
     (file := tmp_path / "new.csv").write_text("customer,complaint\nann,it broke\n,late\nbo,\n")
     expected = ["it broke", "late", ""], ["ann", "", "bo"]
-    assert grouped(file, "Customer", text_column="complaint") == expected
-    assert grouped(io.BytesIO(file.read_bytes()), "1", text_column="complaint") == expected
+    assert read_all(file, "Customer", text_column="complaint") == expected
+    assert read_all(io.BytesIO(file.read_bytes()), "1", text_column="complaint") == expected
     with pytest.raises(JouleRouteError, match="no column 'thread'.*--group-column"):
-        grouped(file, "thread", text_column="complaint")
+        read_all(file, "thread", text_column="complaint")
 
 
 def test_a_header_alone_has_no_answers_and_a_missing_file_is_named(tmp_path):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from jouleroute.data import columns, doubts, formats, lines, spills
 from jouleroute.data.table import Table, about
@@ -50,16 +50,14 @@ def batches(
                 yield [clean(line) for line in batch]
 
 
-def grouped(
-    source: str | Path | BinaryIO,
-    group_column: str,
-    *,
-    text_column: str | None = None,
-    pair_column: str | None = None,
-    encoding: str | None = None,
-) -> tuple[list[Text], list[str]]:
-    """A table's texts, as `batches` gives them, and each row's group: "" if its cell is blank."""
-    wanted = columns.Wanted(text_column, "none", pair_column, every_row=True, group=group_column)
+def read_all(
+    source: str | Path | BinaryIO, group_column: str | None = None, **options: Any
+) -> tuple[list[Text], list[str] | None]:
+    """Every text that `batches` gives, and each row's cell in `group_column`, if that is named."""
+    if not group_column:
+        return [text for batch in batches(source, 1000, **options) for text in batch], None
+    text, pair, encoding = map(options.get, ("text_column", "pair_column", "encoding"))
+    wanted = columns.Wanted(text, "none", pair, every_row=True, group=group_column)
     with about(source if isinstance(source, str | Path) else "The input"):
         if isinstance(source, str | Path):
             table = formats.from_file(source, wanted, encoding)

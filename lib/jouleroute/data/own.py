@@ -108,6 +108,31 @@ def as_task(
     return Task(classes, splits, hashes, notes)
 
 
+def preview(read: list[Usable], label_map: dict[str, str]) -> dict[str, Any]:
+    """How a run would read and split these rows. docs/own-data.md lists the keys."""
+    labels = [label for one in read for label in one.labels or []]
+    classes, class_of = classes_of(read, None if labels else [], label_map)
+    counts = Counter(class_of[label] for label in labels)
+    try:
+        task = as_task(read, classes, class_of)
+        notes, splits = task.notes, {name: len(rows) for name, rows in task.splits.items()}
+    except JouleRouteError as error:  # How it is read is worth seeing all the same.
+        warnings.warn(f"A run would stop. {error}", stacklevel=1)
+        notes, splits = usable.notes(read), None
+    return {
+        **{key: value for key, value in notes.items() if key.endswith("_column")},
+        **{key: one.encoding for key, one in zip(("encoding", "test_encoding"), read)},
+        "rows": sum(len(one.ids) for one in read),
+        "classes": {name: counts[i] for i, name in enumerate(classes)},
+        **notes,
+        "splits": splits,
+        "first_rows": [
+            {"text": text, "label": classes[class_of[labels[i]]] if labels else None}
+            for i, text in enumerate(read[0].texts[:3])
+        ],
+    }
+
+
 def hashes_of(read: list[Usable]) -> dict[str, str]:
     return {name: one.digest() for name, one in zip(("data", "test_data"), read)}
 

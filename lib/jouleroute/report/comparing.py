@@ -1,37 +1,33 @@
-"""`jouleroute compare`."""
+"""Set runs side by side: what differs between them, and their headline figures."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from jouleroute.errors import JouleRouteError
+from jouleroute.report import findings
+from jouleroute.report.display import ABSENT
+from jouleroute.study.run import Run
 
 
-def add_arguments(add: Callable[..., Any]) -> None:
-    add("runs", nargs="+", metavar="RUN", type=Path)
-
-
-def compare(arguments: Any) -> None:
-    """Print what differs between runs, and their headline figures side by side."""
-    import pandas as pd
-
-    from jouleroute.report import findings
-    from jouleroute.report.display import ABSENT
-    from jouleroute.study.run import Run
-
-    if len(arguments.runs) < 2:
+def compare_runs(folders: Sequence[Path]) -> str:
+    """Two tables as plain text, each with a column for each run."""
+    if len(folders) < 2:
         raise JouleRouteError("Give at least two runs to compare.")
-    runs, names = [Run(folder) for folder in arguments.runs], list(map(str, arguments.runs))
+    runs, names = [Run(folder) for folder in folders], list(map(str, folders))
     conditions = pd.DataFrame([_conditions(run) for run in runs], names).fillna(ABSENT).T
     differing = conditions[conditions.nunique(axis=1) > 1]
     figures = pd.DataFrame([findings.headline(run) for run in runs], names).fillna(ABSENT).T
     with pd.option_context("display.max_colwidth", None):
-        print(differing.to_string() if len(differing) else "The settings are the same.")
-        print(f"\n{figures.to_string()}" if len(figures) else "\nThere are no results yet.")
+        above = differing.to_string() if len(differing) else "The settings are the same."
+        below = figures.to_string() if len(figures) else "There are no results yet."
+    return f"{above}\n\n{below}"
 
 
-def _conditions(run: Any) -> dict[str, str]:
+def _conditions(run: Run) -> dict[str, str]:
     """The settings, and what they leave open: the data, the weights, the code and the machine."""
     manifest = run.manifest
     found: dict[str, Any] = {name: repr(value) for name, value in asdict(run.settings).items()}
