@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import binom
 
@@ -83,6 +84,11 @@ def test_templates_and_named_groups_count_once(home, router, tmp_path, capsys):
     table = tiny.write_csv(tmp_path / "recent.csv", rows, ("text", "who"))
     main(["audit", str(home / "router"), table, "--group-column", "who"])
     assert json.loads(capsys.readouterr().out)["rows"] == 5 + 4
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, np.float32("nan"), pd.NA, pd.NaT], ids=repr)
+def test_a_missing_value_names_no_group(router, missing):
+    assert len(certifying.distinct(router, TEXTS[:6], [missing] * 3 + [np.int64(0)] * 3)) == 4
 
 
 def test_a_protected_class_is_audited_on_its_own_rows(router, sorted_texts, tmp_path):

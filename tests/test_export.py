@@ -15,21 +15,24 @@ import onnxruntime
 import pytest
 import torch
 import transformers
+from scipy.special import softmax
 from tokenizers import Tokenizer
 
 import tiny
-from jouleroute import Gate, JouleRouteError, Router, Run
+from jouleroute import Gate, JouleRouteError, Router, Run, replay
 from jouleroute.backbones import linear, tracing
 from jouleroute.backbones.loading import load_model
+from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.backbones.sessions import open_session
 from jouleroute.cli import main
+from jouleroute.exits import gates
+from jouleroute.exits.outputs import Outputs, summarise
 from jouleroute.exits.selection import Certificate, allowed_disagreements, grid
 from jouleroute.exporting import exit_graph, exporting
 from jouleroute.files import BUNDLED
-from jouleroute.routing import graph_engine
 from jouleroute.routing.graph_engine import GraphEngine
 from jouleroute.routing.guarantee import Guarantee
-from jouleroute.routing.live import LiveEngine
+from jouleroute.routing.live import LiveEngine, scorer
 from routers import CLASSES, PAIRS, TEXTS, taught
 
 pytestmark = pytest.mark.filterwarnings("ignore:This export is uncertified")
@@ -107,6 +110,58 @@ def test_each_gate_opens_where_the_routers_does(router, tmp_path, gate):
     router = Router.from_model(router.model, router.heads, CLASSES, gate)
     layers = router.export(tmp_path).answers(TEXTS).layer
     assert layers.tolist() == router.answers(TEXTS).layer.tolist() and len(set(layers)) > 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_graph_gives_the_rules_the_signals_that_a_replay_does(seed):
+    random = np.random.default_rng(seed)
+    heads, classes = random.integers(4, 9), random.integers(2, 6)
+    # From nearly even to so sure that the other classes' probabilities are 0 in float32.
+    scales = 10 ** random.uniform(-2, 2.5, (200, heads, 1))
+    logits = (random.normal(size=(200, heads, classes)) * scales).astype("f4")
+    graph, past, names = Graph(), [], ("confidence", "entropy", "repeats")
+    for head in range(heads):
+        given = graph.input(f"logits {head}", "f4", ["rows", int(classes)])
+        signals = exit_graph.TracedSignals(given, graph("Softmax", given), past)
+        for name in names:
+            graph.output(getattr(signals, name), f"{name} {head}", "f4", ["rows"])
+        past = signals.for_next_head
+    feed = {f"logits {head}": logits[:, head] for head in range(heads)}
+    found = np.array(open_session(graph.model.SerializeToString(), 1).run(None, feed))
+    expected = gates.Signals(*summarise(logits))
+    assert expected.repeats.max() >= 2
+    for index, name in enumerate(names):
+        np.testing.assert_allclose(found[index::3].T, getattr(expected, name), atol=1e-6)
+
+
+def test_a_new_rule_is_exported_as_it_is_written_or_else_refused(router, tmp_path, monkeypatch):
+    monkeypatch.setitem(gates.RULES, "either", None)  # so that it is removed afterwards
+
+    def either(head, threshold):
+        return (head.entropy < threshold) | (head.repeats >= 2)
+
+    gates.rule("entropy")(either)
+    ruled = Router.from_model(router.model, router.heads, CLASSES, Gate("either", 0.6))
+    with pytest.raises(JouleRouteError, match="gate either is Python code"):
+        ruled.export(tmp_path)
+    gates.rule("entropy", exports=True)(either)
+    layers = ruled.export(tmp_path).answers(TEXTS).layer.tolist()
+    assert layers == ruled.answers(TEXTS).layer.tolist() != router.answers(TEXTS).layer.tolist()
+
+
+def test_int8_scores_replayed_are_the_int8_exports_own_answers(tmp_path):
+    """The table of words is large enough for an export to round it."""
+    plain = taught(tmp_path / "model", "bert", Gate("entropy", 0), vocab_size=20_000)
+    heads, texts = replace(plain.heads, shares=np.array([0.5, 0.3, 0.2], "f4")), [*TEXTS, ""]
+    logits = scorer(load_model(plain.model.source.spec, "cpu", "int8"), heads, 3)(texts)
+    for gate in (Gate("entropy", 0.6), Gate("agreement", 0.7)):
+        Router.from_model(plain.model, heads, CLASSES, gate).export(tmp_path / "x", "int8")
+        probabilities, layers = bare(tmp_path / "x", texts)
+        exits = replay(Outputs.from_logits(logits), gate)
+        assert layers.tolist() == exits.layer[0].tolist() and len(set(layers)) > 2
+        assert probabilities.argmax(1).tolist() == exits.prediction[0].tolist()
+        answered = logits[np.arange(len(texts)), exits.head[0]]
+        np.testing.assert_allclose(probabilities, softmax(answered, axis=1), atol=1e-6)
 
 
 def test_the_graph_has_the_promised_inputs_and_outputs(home):
@@ -224,10 +279,11 @@ def test_rows_of_one_group_count_once_in_an_exports_certificate(home, tmp_path):
     assert config(tmp_path / "x")["certificate"]["rows"] == len(TEXTS) / 4
 
 
-def test_the_readmes_example_and_router_load_need_no_torch(home, router):
+def test_the_readmes_example_routing_and_auditing_need_no_torch_or_pandas(home, router):
     example = re.search("```python\n(.*?)```", (home / "float32/README.md").read_text(), re.S)[1]
     ours = "from jouleroute import Router\nprint(*Router.load('.')(texts)[1])"
-    light = "\nimport sys\nassert not {'torch', 'transformers', 'onnx'} & set(sys.modules)"
+    ours += "\nassert Router.load('.').audit(texts, groups=['a', None]).rows == 2\nimport sys"
+    light = "\nassert not {'torch', 'transformers', 'onnx', 'pandas'} & set(sys.modules)"
     command = [sys.executable, "-c", example + ours + light]
     result = subprocess.run(command, cwd=home / "float32", capture_output=True, text=True)
     assert example.index('["ORT_DISABLE_TELEMETRY"] = "1"') < example.index("import onnxruntime")
@@ -249,7 +305,7 @@ def test_a_tolerance_sets_the_graphs_own_threshold(
     assert main(["export", str(home / "router"), str(tmp_path), f"--tolerance={tolerance}"]) == 0
     said = config(tmp_path)["certificate"]
     assert (said["tolerance"], said["differed"]) == (tolerance, differed)
-    expected = router._answers(TEXTS, Gate("entropy", threshold)).layer
+    expected = router.run(TEXTS, Gate("entropy", threshold)).layer
     assert bare(tmp_path, TEXTS)[1].tolist() == expected.tolist()
 
 
@@ -348,8 +404,8 @@ def test_an_export_cuts_a_long_text_rightly_without_reading_it_all(monkeypatch, 
             read.extend(len("".join(text)) for text in texts)
             return self.real.encode_batch_fast(texts)
 
-    monkeypatch.setattr("tokenizers.Tokenizer", SimpleNamespace(from_str=Watched))
-    encode, long = graph_engine.encoder(portable), " ".join(TEXTS * 3)
+    monkeypatch.setattr(exporting, "Tokenizer", SimpleNamespace(from_str=Watched))
+    encode, long = exporting.encoder(portable), " ".join(TEXTS * 3)
     for text in (long, (long, "a fee"), ("a fee", long), (long[:9000], long[:3000])):
         sides = [text] if isinstance(text, str) else text
         assert encode([text])[0][0] == own(*sides, truncation=True, max_length=limit).input_ids
@@ -415,6 +471,17 @@ def test_an_export_is_pickled_by_name(home):
     exported = Router.load(home / "int8")
     sent = pickle.dumps(exported)
     assert len(sent) < 10_000 and pickle.loads(sent)(TEXTS) == exported(TEXTS)
+
+
+@pytest.mark.filterwarnings("ignore:.*not certified")
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_router_is_pickled_by_name_with_its_own_threshold(home, precision):
+    router = Router.load(home / "router", device="cpu", precision=precision)
+    router.threshold = 0.3
+    sent = pickle.dumps(router)
+    received = pickle.loads(sent)
+    assert len(sent) < 10_000 and received(TEXTS) == router(TEXTS) != router(TEXTS, 0.6)
+    assert pickle.loads(sent).engine is received.engine is not router.engine is copy(router).engine
 
 
 def test_int8_in_python_is_the_graph_and_the_arithmetic_that_features_are_scored_in(home):

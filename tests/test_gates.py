@@ -78,8 +78,8 @@ def test_a_new_gate_is_one_function_and_an_unknown_one_is_an_error(monkeypatch):
         selection.grid("falling", 2, 3)
 
     @gates.rule("entropy")
-    def falling(threshold, prediction, confidence, entropy):
-        return (entropy < threshold) & (np.diff(entropy, prepend=0) < 0)
+    def falling(head, threshold):
+        return (head.entropy < threshold) & (np.diff(head.entropy, prepend=0) < 0)
 
     recorded = outputs([[0, 1, 1], [0, 1, 0]], entropy=[[0.1, 0.2, 0.3], [0.3, 0.1, 0.1]])
     assert replay(recorded, Gate("falling", 0.5)).layer.tolist() == [[3, 2]]

@@ -61,6 +61,13 @@ class Live:
         ids = self._packed(tokens.ids for tokens in ordered)
         self.hidden = self._by_chunk(backbone.embed, ids)  # (tokens and any filler, width)
 
+    def walk(self, layers: Iterable[int]) -> Iterator[int]:
+        """Run the blocks in order, and pause after each of these layers, counted from 1."""
+        for layer in layers:
+            while self.layer < layer:
+                self.advance()
+            yield layer
+
     def advance(self) -> None:
         """Run the next block on every live input."""
         index = self.layer
@@ -163,16 +170,29 @@ def windows(
 
 
 @torch.inference_mode()
-def compute(backbone: Backbone, inputs: Sequence[Tokens]) -> dict[str, np.ndarray]:
-    """Run every layer, uncached. Keys are `POOLING.LAYER`, and `logits` if the model has a head."""
+def read_layers(
+    backbone: Backbone,
+    inputs: Sequence[Tokens],
+    layers: Sequence[int],
+    read: Callable[[Live], dict[str, np.ndarray]],
+) -> dict[str, np.ndarray]:
+    """Run every input through `layers`. `read` names arrays at each, with a row for each input."""
     parts: dict[str, list[np.ndarray]] = {}
     for live in windows(backbone, inputs):
-        found: dict[str, np.ndarray] = {}
-        for layer in range(1, backbone.depth + 1):
-            live.advance()
-            found |= {f"{name}.{layer}": live.read(name) for name in backbone.poolings}
-        if backbone.classify:
-            found["logits"] = live.read(backbone.summary, backbone.classify)
-        for key, rows in found.items():
-            parts.setdefault(key, []).append(rows[np.argsort(live.rows)])
+        in_order = np.argsort(live.rows)
+        for _ in live.walk(layers):
+            for key, rows in read(live).items():
+                parts.setdefault(key, []).append(rows[in_order])
     return {key: np.concatenate(rows) for key, rows in parts.items()}
+
+
+def compute(backbone: Backbone, inputs: Sequence[Tokens]) -> dict[str, np.ndarray]:
+    """Run every layer, uncached. Keys are `POOLING.LAYER`, and `logits` if the model has a head."""
+
+    def read(live: Live) -> dict[str, np.ndarray]:
+        found = {f"{name}.{live.layer}": live.read(name) for name in backbone.poolings}
+        if backbone.classify and live.layer == backbone.depth:
+            found["logits"] = live.read(backbone.summary, backbone.classify)
+        return found
+
+    return read_layers(backbone, inputs, range(1, backbone.depth + 1), read)

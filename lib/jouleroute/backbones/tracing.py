@@ -42,6 +42,20 @@ class Value:
     def __truediv__(self, other: Any) -> "Value":
         return self.graph("Div", self, other)
 
+    def __lt__(self, other: Any) -> "Value":
+        return self.graph("Less", self, other if isinstance(other, Value) else float(other))
+
+    def __ge__(self, other: Any) -> "Value":
+        return self.graph(
+            "GreaterOrEqual", self, other if isinstance(other, Value) else float(other)
+        )
+
+    def __and__(self, other: "Value") -> "Value":
+        return self.graph("And", self, other)
+
+    def __or__(self, other: "Value") -> "Value":
+        return self.graph("Or", self, other)
+
     add_ = __radd__ = __add__
     __rmul__ = __mul__
 

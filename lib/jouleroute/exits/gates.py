@@ -1,61 +1,84 @@
-"""When an input may leave. The live router and every replay call the same `Gate.opens`."""
+"""When an input may leave. A replay, the live router and an ONNX graph run the same rule."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs
 
-# By kind: the scale of its threshold, and the rule. A rule takes the threshold and, as
-# (..., heads so far), each head's prediction, confidence and entropy.
-Rule = Callable[[np.float64, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+class Signals(NamedTuple):
+    """What the heads said, as arrays of (..., heads so far). The entropy is in nats."""
+
+    prediction: np.ndarray
+    confidence: np.ndarray
+    entropy: np.ndarray
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """How many heads in a row, up to this one, have repeated the prediction before them."""
+        head, changed = np.arange(self.prediction.shape[-1]), np.diff(self.prediction, prepend=-1)
+        return head - np.maximum.accumulate(head * (changed != 0), axis=-1)
+
+
 Scale = Literal["entropy", "probability", "heads"]
-RULES: dict[str, tuple[Scale, Rule]] = {}
 
 
-def rule(scale: Scale) -> Callable[[Rule], Rule]:
-    """Make a function a kind of gate, under its own name. The scale gives it a grid."""
-    return lambda function: RULES.setdefault(function.__name__, (scale, function))[1]
+class Rule(NamedTuple):
+    opens: Callable[[Any, Any], Any]  # of `Signals` and the threshold
+    scale: Scale  # of the threshold, which gives it a grid
+    exports: bool
 
 
-@rule("entropy")
-def entropy(threshold: np.float64, _: np.ndarray, __: np.ndarray, nats: np.ndarray) -> np.ndarray:
+RULES: dict[str, Rule] = {}
+
+
+def rule(scale: Scale, exports: bool = False) -> Callable[[Callable], Callable]:
+    """Make a function a kind of gate, under its own name.
+
+    A rule `exports` if it only compares `confidence`, `entropy` and `repeats` with `<` or `>=`,
+    and joins the results with `&` or `|`. Those also work on the values of an ONNX graph.
+    """
+
+    def register(function: Callable) -> Callable:
+        RULES[function.__name__] = Rule(function, scale, exports)
+        return function
+
+    return register
+
+
+@rule("entropy", exports=True)
+def entropy(head: Signals, threshold: float) -> np.ndarray:
     """The head's entropy is below the threshold, so 0 is full depth."""
-    return nats < threshold
+    return head.entropy < threshold
 
 
-@rule("probability")
-def confidence(threshold: np.float64, _: np.ndarray, top: np.ndarray, __: np.ndarray) -> np.ndarray:
+@rule("probability", exports=True)
+def confidence(head: Signals, threshold: float) -> np.ndarray:
     """Its top probability reaches the threshold, so anything above 1 is full depth."""
-    return top >= threshold
+    return head.confidence >= threshold
 
 
-@rule("probability")
-def agreement(
-    threshold: np.float64, prediction: np.ndarray, top: np.ndarray, _: np.ndarray
-) -> np.ndarray:
+@rule("probability", exports=True)
+def agreement(head: Signals, threshold: float) -> np.ndarray:
     """As confidence, and it predicts what the head before it predicted."""
-    return (top >= threshold) & (np.diff(prediction, prepend=-1) == 0)
+    return (head.confidence >= threshold) & (head.repeats >= 1)
 
 
-@rule("heads")
-def patience(threshold: np.float64, prediction: np.ndarray, *_: np.ndarray) -> np.ndarray:
+@rule("heads", exports=True)
+def patience(head: Signals, threshold: float) -> np.ndarray:
     """The prediction has stayed the same for that many heads in a row after its first."""
-    head, changed = np.arange(prediction.shape[-1]), np.diff(prediction, prepend=-1) != 0
-    return head - np.maximum.accumulate(head * changed, axis=-1) >= threshold
-
-
-KINDS = tuple(RULES)
+    return head.repeats >= threshold
 
 
 def scale_of(kind: str) -> Scale:
     if kind not in RULES:
         raise JouleRouteError(f"There is no gate {kind!r}. Choose {', '.join(RULES)}.")
-    return RULES[kind][0]
+    return RULES[kind].scale
 
 
 @dataclass(frozen=True)
@@ -75,8 +98,9 @@ class Gate:
         self, prediction: np.ndarray, confidence: np.ndarray, entropy: np.ndarray
     ) -> np.ndarray:
         """Whether each head would let each input leave. Arrays are (..., heads so far)."""
+        signals = Signals(prediction, confidence, entropy)
         # A float64 threshold stops NumPy from rounding it to the arrays' float32.
-        confident = RULES[self.kind][1](np.float64(self.threshold), prediction, confidence, entropy)
+        confident = RULES[self.kind].opens(signals, np.float64(self.threshold))
         return confident & (np.arange(prediction.shape[-1]) >= self.earliest - 1)
 
 

@@ -1,1 +1,1 @@
-"""A router as one ONNX graph, and the folder that holds it."""
+"""A model, its heads and a gate as one ONNX graph, with a tokenizer and a README for it."""

@@ -3,6 +3,7 @@
 Each head's `If` holds all the layers above it, so a layer that no row reaches costs nothing.
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,9 @@ from jouleroute.backbones.loading import Model
 from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.backbones.traced_rows import TracedRows
 from jouleroute.backbones.tracing import Value
-from jouleroute.exits.gates import Gate
+from jouleroute.exits.gates import RULES, Gate
 from jouleroute.models.heads import Heads
 
-GATES = ("entropy", "confidence", "agreement", "patience")  # those that `_opens` can write
 MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three
 
 
@@ -29,7 +29,7 @@ def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
         return f"{model.source.spec.name} is a decoder ({kind}), and only encoders are exported"
     if type(gate) is not Gate:
         return f"the rule of the gate {type(gate).__name__} is Python code"
-    if gate.kind not in GATES:
+    if not RULES[gate.kind].exports:
         return f"the rule of the gate {gate.kind} is Python code"
     if len(heads.layers) > MOST_HEADS:
         return f"it has {len(heads.layers)} heads, and a graph holds up to {MOST_HEADS}"
@@ -65,7 +65,7 @@ def trace(
             logits = graph("Where", rows.unreadable, np.log(heads.shares), logits)
         return hidden, logits
 
-    def climb(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
+    def from_head(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
         """The probabilities and the layer of every row that reaches this head."""
         assert gate
         hidden, logits = reach(head, hidden, rows)
@@ -73,15 +73,16 @@ def trace(
         layer = graph("Expand", heads.layers[head], graph("Shape", rows.lengths))
         if head == len(heads.layers) - 1:
             return [probabilities, layer]
-        opens, past = _opens(gate.kind, threshold, logits, probabilities, past)
+        signals = TracedSignals(logits, probabilities, past)
+        opens, past = RULES[gate.kind].opens(signals, threshold), signals.for_next_head
         if head + 1 < gate.earliest:
-            return climb(head + 1, hidden, rows, past)
+            return from_head(head + 1, hidden, rows, past)
         staying = graph("Not", opens)
         kept = graph("NonZero", staying).reshape(-1)
 
         def go_on() -> list[Value]:
             fewer = rows.keep(hidden, staying, kept)
-            later = climb(head + 1, *fewer, [value.take(kept) for value in past])
+            later = from_head(head + 1, *fewer, [value.take(kept) for value in past])
             slots = kept.reshape(-1, 1)
             return [graph("ScatterND", a, slots, b) for a, b in zip((probabilities, layer), later)]
 
@@ -100,27 +101,34 @@ def trace(
         return graph.model
     threshold = graph.input("threshold", "f4", [])
     graph.constant(float(gate.threshold), "threshold")  # its default
-    probabilities, layer = climb(0, hidden, rows, [])
+    probabilities, layer = from_head(0, hidden, rows, [])
     graph.output(probabilities, "probabilities", "f4", ["rows", classes])
     graph.output(layer, "layer", "i8", ["rows"])
     return graph.model
 
 
-def _opens(
-    kind: str, threshold: Value, logits: Value, probabilities: Value, past: list[Value]
-) -> tuple[Value, list[Value]]:
-    """`Gate.opens` at one head. `past` is the last prediction, and how often it has repeated."""
-    g = logits.graph
-    if kind == "entropy":
+class TracedSignals:
+    """`gates.Signals` at one head, in a graph. Only what a rule reads gets nodes."""
+
+    def __init__(self, logits: Value, probabilities: Value, past: list[Value]):
+        self.graph, self.logits, self.probabilities = logits.graph, logits, probabilities
+        self.past = past  # the `for_next_head` of the head before
+        self.for_next_head: list[Value] = []  # the prediction and `repeats`, if the rule reads that
+
+    @cached_property
+    def confidence(self) -> Value:
+        return self.graph("ReduceMax", self.probabilities, axes=[1], keepdims=0)
+
+    @cached_property
+    def entropy(self) -> Value:
         # A product of exactly 0 and a finite logarithm is 0, so this is never NaN.
-        negative = g("ReduceSum", probabilities * g("LogSoftmax", logits), [1], keepdims=0)
-        return g("Less", g("Neg", negative), threshold), []
-    confident = g("GreaterOrEqual", g("ReduceMax", probabilities, axes=[1], keepdims=0), threshold)
-    if kind == "confidence":
-        return confident, []
-    prediction = g("ArgMax", logits, axis=1, keepdims=0)
-    same = g("Equal", prediction, past[0] if past else -1)
-    if kind == "agreement":
-        return g("And", confident, same), [prediction]
-    repeats = same.cast("f4") * (past[1] + 1.0 if past else 0.0)
-    return g("GreaterOrEqual", repeats, threshold), [prediction, repeats]
+        terms = self.probabilities * self.graph("LogSoftmax", self.logits)
+        return self.graph("Neg", self.graph("ReduceSum", terms, [1], keepdims=0))
+
+    @cached_property
+    def repeats(self) -> Value:
+        prediction, past = self.graph("ArgMax", self.logits, axis=1, keepdims=0), self.past
+        same = self.graph("Equal", prediction, past[0] if past else -1)
+        repeats = same.cast("f4") * (past[1] + 1.0 if past else 0.0)
+        self.for_next_head = [prediction, repeats]
+        return repeats

@@ -130,11 +130,8 @@ class Trainee:
         spare = -sum(len(row.ids) for row in inputs) % 32 if self.recipe.bfloat16 else 0
         filled = [*inputs, Tokens([0] * spare, (0, spare), False)] if spare else inputs
         with torch.autocast(self.encoder.device.type, torch.bfloat16, self.recipe.bfloat16):
-            live, pooled = Live(self.encoder, filled, chunk_tokens=4096), []
-            for layer in self.layers:
-                while live.layer < layer:
-                    live.advance()
-                pooled.append(live.pool("mean"))
+            live = Live(self.encoder, filled, chunk_tokens=4096)
+            pooled = [live.pool("mean") for _ in live.walk(self.layers)]
         answers = [head(features) for head, features in zip(self.heads, pooled)]
         if self.own_top:
             assert self.encoder.classify is not None

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save
 from tqdm import tqdm
 
-from jouleroute.backbones.forward import Backbone, windows
+from jouleroute.backbones.forward import Backbone, Live, read_layers
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs, log_probabilities
@@ -198,21 +198,17 @@ def score(sets: Sequence[Heads], features: Features, rows: Rows) -> Outputs:
     )
 
 
-@torch.inference_mode()
 def uncached_logits(backbone: Backbone, heads: Heads, texts: Sequence[Text]) -> np.ndarray:
     """(rows, heads, classes), running no layer above the last head and keeping no features."""
-    parts, inputs = [], backbone.tokenize(texts)
-    for live in windows(backbone, inputs):
-        answers = []
-        for head, layer in enumerate(heads.layers):
-            while live.layer < layer:
-                live.advance()
-            if head < len(heads.weight):
-                answers.append(live.read(heads.pooling) @ heads.weight[head].T + heads.bias[head])
-            else:
-                answers.append(live.read(backbone.summary, backbone.classify))
-        parts.append(np.stack(answers, axis=1)[np.argsort(live.rows)])
-    return heads.where_readable(np.concatenate(parts), backbone.unreadable(inputs))
+
+    def read(live: Live) -> dict[str, np.ndarray]:
+        if (head := heads.layers.index(live.layer)) == len(heads.weight):
+            return {"own": live.read(backbone.summary, backbone.classify)}
+        return {str(head): live.read(heads.pooling) @ heads.weight[head].T + heads.bias[head]}
+
+    inputs = backbone.tokenize(texts)
+    by_head = list(read_layers(backbone, inputs, heads.layers, read).values())
+    return heads.where_readable(np.stack(by_head, axis=1), backbone.unreadable(inputs))
 
 
 def _fit(

@@ -1,23 +1,22 @@
 """Answers from a router's ONNX graph. This module needs neither PyTorch nor the onnx package."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from threading import Lock
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
-from jouleroute.backbones.shortening import Shortener
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
+from jouleroute.exporting.exporting import encoder
+from jouleroute.files import file_hash
 from jouleroute.routing import saved
-from jouleroute.routing.engine import Answers
+from jouleroute.routing.engine import Answers, Engine, pickled_as
 from jouleroute.text import Text
 
 
-class GraphEngine:
+class GraphEngine(Engine):
     """The gate's kind is part of the graph; only its threshold is an input."""
 
     def __init__(
@@ -28,9 +27,12 @@ class GraphEngine:
         layers: Sequence[int],
         threads: int | None = None,
     ):
-        self.encode, self.arithmetic, self.layers = encode, arithmetic, tuple(layers)
+        self._encode, self.arithmetic, self.layers = encode, arithmetic, tuple(layers)
         self._session = open_session(graph, threads)
         self._typed = len(self._session.get_inputs()) == 3
+
+    def encode(self, texts: Sequence[Text]) -> list[Encoded]:
+        return self._encode(texts)
 
     def run(self, inputs: list[Encoded], gate: Gate) -> Answers:
         threshold, parts = {"threshold": np.array(gate.threshold, "f4")}, batches(inputs)
@@ -43,28 +45,28 @@ class GraphEngine:
         return answers
 
 
-def open_export(folder: Path, export: saved.Export, threads: int | None = None) -> GraphEngine:
-    encode = encoder((folder / saved.TOKENIZER).read_text(encoding="utf-8"))
-    return GraphEngine(folder / saved.GRAPH, encode, export.arithmetic, export.layers, threads)
+class ExportEngine(GraphEngine):
+    """The graph and the tokenizer in an export's folder, which `export` describes."""
+
+    def __init__(self, folder: Path, export: saved.Export, threads: int | None = None):
+        self.folder, self.export = folder, export
+        encode = encoder((folder / saved.TOKENIZER).read_text(encoding="utf-8"))
+        super().__init__(folder / saved.GRAPH, encode, export.arithmetic, export.layers, threads)
+
+    def source(self) -> Path | None:
+        """The folder of the router that was exported, unless it has moved or changed."""
+        path = self.folder / (self.export.router or "") / saved.ROUTER
+        unchanged = path.is_file() and file_hash(path) == self.export.router_sha256
+        return path.parent if unchanged else None
+
+    def save(self, folder: Path, with_model: bool) -> NoReturn:
+        raise JouleRouteError(f"An export is kept by copying its folder, {self.folder}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_as(_reopen, self.folder, self.export)
 
 
-def encoder(tokenizer_json: str) -> Callable[[Sequence[Text]], list[Encoded]]:
-    """Encode with an exported tokenizer, whose truncation is already set."""
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    tokenizer.no_padding()
-    cutting: Any = tokenizer.truncation
-    one_call = Lock()  # each call changes the tokenizer's settings
-    tokens = partial(tokenizer.encode, add_special_tokens=False)
-    shorter = Shortener(tokens, cutting["max_length"], cutting["direction"])
-
-    def encode(texts: Sequence[Text]) -> list[Encoded]:
-        with one_call:
-            tokenizer.no_truncation()
-            kept = [shorter(text) for text in texts]
-            tokenizer.enable_truncation(**cutting)
-            rows = tokenizer.encode_batch_fast(kept)
-        return [(row.ids, row.type_ids) for row in rows]
-
-    return encode
+def _reopen(threads: int | None, folder: Path, export: saved.Export) -> ExportEngine:
+    if saved.read_export(folder) != export:
+        raise JouleRouteError(f"{folder} has changed since this router was loaded from it.")
+    return ExportEngine(folder, export, threads)

@@ -1,4 +1,4 @@
-"""Live early exit in PyTorch: a frozen model and its heads, which really skips layers."""
+"""Live early exit: the engines for a model that PyTorch has loaded, and its heads."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from jouleroute.backbones import sources
-from jouleroute.backbones.forward import Live, default_chunk_tokens, windows
+from jouleroute.backbones.forward import Live, windows
 from jouleroute.backbones.loading import Model, has_fingerprint, load_model
 from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
@@ -24,25 +24,74 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
 from jouleroute.models.heads import Heads, uncached_logits
-from jouleroute.routing.engine import Answers, Engine
+from jouleroute.routing import saved
+from jouleroute.routing.engine import Answers, Engine, pickled_as
 from jouleroute.routing.graph_engine import GraphEngine
+from jouleroute.routing.guarantee import Original
 from jouleroute.text import Text
 
 _MPS = Lock()
 
 
-def _exclusive(device: str) -> AbstractContextManager[Any]:
-    """Two threads that use MPS at once can abort the process, so there they take turns."""
-    if device != "cpu" and forked_from_gpu():  # a router that a forked worker inherited
-        raise JouleRouteError(FORKED)
-    return _MPS if device == "mps" else nullcontext()
+def exit_early(
+    live: Live, layers: Sequence[int], head_logits: Callable[[int], np.ndarray], gate: Gate
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run the layers, and drop each row at the first head whose gate opens for it.
+
+    Returns each row's logits from the head that answered, and that head's layer.
+    """
+    shape = (len(live.rows), len(layers))
+    prediction, confidence, entropy = (np.zeros(shape, kind) for kind in ("i2", "f4", "f4"))
+    left_at = np.zeros(len(live.rows), int)
+    for head, layer in enumerate(live.walk(layers)):
+        rows, logits = live.rows, head_logits(head)  # only the rows that are still live
+        if head == 0:
+            answers = np.empty_like(logits)
+        answers[rows], left_at[rows] = logits, layer
+        prediction[rows, head], confidence[rows, head], entropy[rows, head] = summarise(logits)
+        so_far = (rows, slice(head + 1))
+        leaving = gate.opens(prediction[so_far], confidence[so_far], entropy[so_far])[:, -1]
+        if leaving.all() or layer == layers[-1]:
+            break
+        live.keep(~leaving)
+    return answers, left_at
 
 
-class LiveEngine:
+class ModelEngine(Engine):
+    """A model and its heads. They are saved and pickled alike, whatever runs them."""
+
+    model: Model
+    heads: Heads
+    options: tuple[Any, ...]  # the constructor's arguments after those two
+
+    def save(self, folder: Path, with_model: bool) -> ModelSpec:
+        """Write the heads and any adapter, and copy the backbone if asked."""
+        self.heads.save(folder / saved.HEADS)
+        source, spec = self.model.source, replace(self.model.source.spec, adapter=None)
+        if source.adapter:
+            sources.copy_adapter(source.adapter, folder / "adapter")
+            spec = replace(spec, adapter="adapter")
+        if with_model:
+            (folder / "model").mkdir()
+            for file in sources.locate(spec.name, spec.revision, weights=True).iterdir():
+                if file.is_file():
+                    shutil.copyfile(file, folder / "model" / file.name)
+            spec = replace(spec, name="./model", revision=None)
+        return spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model, precision = self.model, self.arithmetic.partition("-")[0]
+        named = (model.source.spec, model.fingerprint, model.device, precision)
+        return pickled_as(_reopen, type(self), *named, self.heads, *self.options)
+
+
+class LiveEngine(ModelEngine):
+    """PyTorch runs the model a layer at a time."""
+
     def __init__(self, model: Model, heads: Heads, chunk_tokens: int | None):
-        self.model, self.heads = model, heads
+        self.model, self.heads, self.options = model, heads, (chunk_tokens,)
         self.arithmetic, self.layers = model.arithmetic, heads.layers
-        self.chunk_tokens = chunk_tokens or default_chunk_tokens(model.backbone.device)
+        self.chunk_tokens = chunk_tokens
         with _exclusive(model.device):
             self._weight = torch.tensor(heads.weight, device=model.backbone.device)
             self._bias = torch.tensor(heads.bias, device=model.backbone.device)
@@ -52,59 +101,50 @@ class LiveEngine:
 
     @torch.inference_mode()
     def run(self, inputs: list[Tokens], gate: Gate) -> Answers:
+        backbone, parts = self.model.backbone, []
         with _exclusive(self.model.device):
-            parts = windows(self.model.backbone, inputs, self.chunk_tokens)
-            logits, layers = zip(*(self._climb(live, gate) for live in parts))
-        return Answers(np.exp(log_probabilities(np.concatenate(logits))), np.concatenate(layers))
+            for live in windows(backbone, inputs, self.chunk_tokens):
+                head_logits = partial(self._logits, live, backbone.unreadable(live.inputs))
+                parts.append(exit_early(live, self.layers, head_logits, gate))
+        logits, layers = map(np.concatenate, zip(*parts))
+        return Answers(np.exp(log_probabilities(logits)), layers)
 
-    def _climb(self, live: Live, gate: Gate) -> tuple[np.ndarray, np.ndarray]:
-        """Each input's logits from the head that answered, and that head's layer."""
-        shape = (len(live.rows), len(self.layers))
-        prediction, confidence, entropy = (np.zeros(shape, kind) for kind in ("i2", "f4", "f4"))
-        left_at = np.zeros(len(live.rows), int)
-        unreadable = self.model.backbone.unreadable(live.inputs)
-        for head, layer in enumerate(self.layers):
-            while live.layer < layer:
-                live.advance()
-            rows, so_far = live.rows, (live.rows, slice(head + 1))
-            logits = self._logits(head, live)  # one round trip per layer
-            if self.heads.shares is not None:
-                logits[unreadable[rows]] = np.log(self.heads.shares)
-            if head == 0:
-                latest = np.empty_like(logits)
-            latest[rows], left_at[rows] = logits, layer
-            prediction[rows, head], confidence[rows, head], entropy[rows, head] = summarise(logits)
-            leaving = gate.opens(prediction[so_far], confidence[so_far], entropy[so_far])[:, -1]
-            if leaving.all() or head == len(self.layers) - 1:
-                break
-            live.keep(~leaving)
-        return latest, left_at
-
-    def _logits(self, head: int, live: Live) -> np.ndarray:
+    def _logits(self, live: Live, unreadable: np.ndarray, head: int) -> np.ndarray:
+        """The head runs on the device, so that only its logits come back."""
         if head < len(self._weight):
             weight, bias = self._weight[head], self._bias[head]
-            return live.read(self.heads.pooling, lambda pooled: F.linear(pooled, weight, bias))
-        backbone = self.model.backbone
-        assert backbone.classify is not None
-        return live.read(backbone.summary, backbone.classify)
+            logits = live.read(self.heads.pooling, lambda pooled: F.linear(pooled, weight, bias))
+        else:
+            logits = live.read(live.backbone.summary, live.backbone.classify)
+        return self.heads.where_readable(logits, unreadable[live.rows])
+
+
+class Int8Engine(ModelEngine, GraphEngine):
+    """ONNX Runtime runs the model, the heads and the gate as one graph, as it does an export."""
+
+    def __init__(self, model: Model, heads: Heads, gate: Gate, classes: int):
+        self.model, self.heads, self.options = model, heads, (gate, classes)
+        graph, encode = _int8_graph(model, heads, gate, classes), partial(_encode, model)
+        super().__init__(graph, encode, model.arithmetic, heads.layers, torch.get_num_threads())
 
 
 def engine_for(
-    model: Model, heads: Heads, gate: Gate, classes: int, chunk_tokens: int | None
-) -> Engine:
+    model: Model, heads: Heads, gate: Gate, classes: int, chunk_tokens: int | None = None
+) -> ModelEngine:
     """In int8 the whole router runs as one graph, which is faster, wherever it can be one."""
-    if not model.arithmetic.startswith("int8") or not (graph := _int8(model, heads, gate, classes)):
-        return LiveEngine(model, heads, chunk_tokens)
-    about = (model.arithmetic, heads.layers, torch.get_num_threads())
-    return GraphEngine(graph, partial(_encode, model), *about)
+    outputs = heads.weight.shape[1] if len(heads.weight) else len(model.source.classes or [])
+    if outputs != classes:
+        raise JouleRouteError(f"{classes} classes are named for {outputs} outputs.")
+    if _runs_as_graph(model, heads, gate):
+        return Int8Engine(model, heads, gate, classes)
+    return LiveEngine(model, heads, chunk_tokens)
 
 
 def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]], np.ndarray]:
     """From texts to logits as (rows, heads, classes). In int8 they are an export's, to the bit."""
-    int8 = model.arithmetic.startswith("int8") and _rounds_embeddings(heads)
-    if not int8 or not (graph := _int8(model, heads, None, classes)):
+    if heads.shares is None or not _runs_as_graph(model, heads, FULL_DEPTH):
         return partial(uncached_logits, model.backbone, heads)
-    session = open_session(graph, torch.get_num_threads())
+    session = open_session(_int8_graph(model, heads, None, classes), torch.get_num_threads())
 
     def logits(texts: Sequence[Text]) -> np.ndarray:
         parts = batches(inputs := _encode(model, texts))
@@ -114,27 +154,35 @@ def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]
     return logits
 
 
-def _int8(model: Model, heads: Heads, gate: Gate | None, classes: int) -> bytes | None:
-    from jouleroute.backbones.onnx_graph import Graph
-    from jouleroute.exporting import exit_graph
+def load(
+    folder: Path, stored: saved.Description, moved_to: str | None, device: str, precision: str
+) -> ModelEngine:
+    """The engine of the router that is saved in `folder`. `moved_to` is its backbone's folder."""
+    spec = stored.model
+    assert spec
+    if spec.adapter:
+        spec = replace(spec, adapter=str((folder / spec.adapter).resolve()))
+    if moved_to:
+        spec = replace(spec, name=moved_to, revision=None)
+    elif spec.name.startswith("./"):
+        spec = replace(spec, name=str((folder / spec.name).resolve()))
+    model = open_model(spec, stored.fingerprint, device, precision)
+    try:
+        return engine_for(model, Heads.load(folder / saved.HEADS), stored.gate, len(stored.classes))
+    except JouleRouteError as error:  # format 1 has no checksum to catch this sooner
+        raise JouleRouteError(f"{folder / saved.ROUTER} is damaged: {error}") from None
 
-    if exit_graph.obstacle(model, heads, gate or FULL_DEPTH):
-        return None
-    graph = Graph(int8=True, int8_tables=_rounds_embeddings(heads))
-    return exit_graph.trace(model, heads, gate, graph, classes, pairs=True).SerializeToString()
 
-
-def _rounds_embeddings(heads: Heads) -> bool:
-    """Whether int8 rounds the embeddings too, as an export does.
-
-    Heads with no `shares` are the replications' or an earlier release's. Their stored int8 counts
-    were taken with float32 embeddings, and hold only for those.
-    """
-    return heads.shares is not None
-
-
-def _encode(model: Model, texts: Sequence[Text]) -> list[Encoded]:
-    return [(row.ids, row.types) for row in model.backbone.tokenize(texts)]
+def load_original(original: Original, device: str) -> tuple[Model, Heads]:
+    """The classifier that a trained router is certified against, with no exits."""
+    try:
+        model = open_model(original.spec, original.fingerprint, device, "float32")
+    except JouleRouteError as error:
+        raise JouleRouteError(
+            f"The certificate is against the original model {original.spec.name}, which cannot "
+            f"be had: {str(error).split('. ')[0]}. Put it back, or audit with --reference."
+        ) from error
+    return model, Heads.none(model.backbone.depth)
 
 
 def open_model(spec: ModelSpec, fingerprint: str | None, device: str, precision: str) -> Model:
@@ -154,16 +202,46 @@ def open_model(spec: ModelSpec, fingerprint: str | None, device: str, precision:
     return model
 
 
-def copy_model(model: Model, folder: Path, with_backbone: bool) -> ModelSpec:
-    """Copy any adapter, and the backbone if asked. The spec names the copies from `folder`."""
-    source, spec = model.source, replace(model.source.spec, adapter=None)
-    if source.adapter:
-        sources.copy_adapter(source.adapter, folder / "adapter")
-        spec = replace(spec, adapter="adapter")
-    if with_backbone:
-        (folder / "model").mkdir()
-        for file in sources.locate(spec.name, spec.revision, weights=True).iterdir():
-            if file.is_file():
-                shutil.copyfile(file, folder / "model" / file.name)
-        spec = replace(spec, name="./model", revision=None)
-    return spec
+def _reopen(
+    threads: int | None,
+    kind: Callable[..., Engine],
+    spec: ModelSpec,
+    fingerprint: str,
+    device: str,
+    precision: str,
+    *arguments: Any,
+) -> Engine:
+    if threads:  # this also keeps a forked process out of its parent's OpenMP pool, which hangs
+        torch.set_num_threads(threads)
+    if device != "cpu" and forked_from_gpu():
+        # An error while unpickling would hang a pool. `auto` warns, and takes the CPU.
+        device, precision = "auto", "float32"
+    return kind(open_model(spec, fingerprint, device, precision), *arguments)
+
+
+def _exclusive(device: str) -> AbstractContextManager[Any]:
+    """Two threads that use MPS at once can abort the process, so there they take turns."""
+    if device != "cpu" and forked_from_gpu():  # a router that a forked worker inherited
+        raise JouleRouteError(FORKED)
+    return _MPS if device == "mps" else nullcontext()
+
+
+def _runs_as_graph(model: Model, heads: Heads, gate: Gate) -> bool:
+    if not model.arithmetic.startswith("int8"):
+        return False
+    from jouleroute.exporting import exit_graph  # onnx is slow to import
+
+    return not exit_graph.obstacle(model, heads, gate)
+
+
+def _int8_graph(model: Model, heads: Heads, gate: Gate | None, classes: int) -> bytes:
+    from jouleroute.exporting import exit_graph
+
+    # An export rounds the embeddings too. Heads with no `shares` are the replications' or an
+    # earlier release's, whose stored int8 counts hold only for float32 embeddings.
+    graph = exit_graph.Graph(int8=True, int8_tables=heads.shares is not None)
+    return exit_graph.trace(model, heads, gate, graph, classes, pairs=True).SerializeToString()
+
+
+def _encode(model: Model, texts: Sequence[Text]) -> list[Encoded]:
+    return [(row.ids, row.types) for row in model.backbone.tokenize(texts)]

@@ -1,4 +1,4 @@
-"""The router that users call: texts in, a decision for each out, under a gate and a guarantee.
+"""The router that users call: an engine, a gate and its certificates.
 
 PyTorch is imported only where it is used, since an exported router runs without it.
 """
@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -17,18 +18,16 @@ import numpy as np
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
-from jouleroute.routing import saved, workers
+from jouleroute.routing import auditing, certifying, exports, saved
 from jouleroute.routing.engine import Answers, Engine, LexicalEngine
-from jouleroute.routing.graph_engine import open_export
+from jouleroute.routing.graph_engine import ExportEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text, clean
 
 if TYPE_CHECKING:
     from jouleroute.backbones.loading import Model
     from jouleroute.models.heads import Heads
-    from jouleroute.routing.auditing import Audit
 
-FORMAT = saved.FORMAT
 TEXTS_AT_ONCE = 1024
 _OF_TABLES = ("columns", "column_names")  # pandas and Polars; Arrow and datasets
 
@@ -41,13 +40,6 @@ class Decision(NamedTuple):
 
 class Router:
     """Call it on texts, from any number of threads. `Router.load` opens a saved one."""
-
-    model: "Model | None" = None
-    heads: "Heads | None" = None
-    chunk_tokens: int | None = None
-    folder: Path | None = None  # where it was loaded from
-    exported: saved.Export | None = None
-    _reference: "Router | None" = None  # what it was counted against, until it is saved
 
     def __init__(
         self,
@@ -62,6 +54,8 @@ class Router:
         self.classes, self.depth, self.threshold = list(classes), engine.layers[-1], gate.threshold
         self.pairs = pairs
         self.battery_threshold = empty_threshold(len(classes))  # τ when the battery is empty
+        self.folder: Path | None = None  # where it was loaded from
+        self.reference: Router | None = None  # what it was counted against, until it is saved
 
     @classmethod
     def from_model(
@@ -74,17 +68,23 @@ class Router:
         chunk_tokens: int | None = None,
         pairs: bool | None = None,
     ) -> "Router":
-        from jouleroute.backbones.forward import default_chunk_tokens
-        from jouleroute.routing.live import engine_for
+        from jouleroute.routing import live
 
-        outputs = heads.weight.shape[1] if len(heads.weight) else len(model.source.classes or [])
-        if outputs != len(classes):
-            raise JouleRouteError(f"{len(classes)} classes are named for {outputs} outputs.")
-        chunk_tokens = chunk_tokens or default_chunk_tokens(model.backbone.device)
-        engine = engine_for(model, heads, gate, len(classes), chunk_tokens)
-        router = cls(engine, classes, gate, guarantee, pairs)
-        router.model, router.heads, router.chunk_tokens = model, heads, chunk_tokens
-        return router
+        engine = live.engine_for(model, heads, gate, len(classes), chunk_tokens)
+        return cls(engine, classes, gate, guarantee, pairs)
+
+    @property
+    def model(self) -> "Model | None":
+        return self.engine.model
+
+    @property
+    def heads(self) -> "Heads | None":
+        return self.engine.heads
+
+    @property
+    def current_gate(self) -> Gate:
+        """The gate at `threshold`, which the user or another precision may have changed."""
+        return replace(self.gate, threshold=self.threshold)
 
     # Routing
 
@@ -101,7 +101,7 @@ class Router:
         The gate uses `threshold`, or the loosest one certified for `tolerance`, or the saved one.
         A `battery` level from 1 down to 0 then raises it. An uncertified result gives a warning.
         """
-        gate = self._gate_for(threshold, tolerance, battery)
+        gate = self.gate_for(threshold, tolerance, battery)
         return [one for part in self._route(texts, gate) for one in self.decisions(part)]
 
     def answers(
@@ -113,19 +113,20 @@ class Router:
         battery: float | None = None,
     ) -> Answers:
         """As a call, but gives arrays: `probabilities` in the order of `classes`, and `layer`."""
-        return self._answers(texts, self._gate_for(threshold, tolerance, battery))
+        return self.run(texts, self.gate_for(threshold, tolerance, battery))
 
     def decisions(self, answers: Answers) -> list[Decision]:
         labels = (self.classes[index] for index in answers.probabilities.argmax(1).tolist())
         confidence = answers.probabilities.max(1).astype("f4").tolist()
         return [Decision(*fields) for fields in zip(labels, answers.layer.tolist(), confidence)]
 
-    def _answers(self, texts: Iterable[Text], gate: Gate) -> Answers:
+    def run(self, texts: Iterable[Text], gate: Gate) -> Answers:
+        """The answers under exactly this gate, with no look at the certificate."""
         none = Answers(np.zeros((0, len(self.classes)), "f4"), np.zeros(0, int))
         return Answers(*map(np.concatenate, zip(none, *self._route(texts, gate))))
 
     def _route(self, texts: Iterable[Text], gate: Gate) -> Iterator[Answers]:
-        remaining, engine = self._cleaned(texts), self.engine
+        remaining, engine = self.cleaned(texts), self.engine
         if not (batch := list(islice(remaining, TEXTS_AT_ONCE))):
             return
         inputs = engine.encode(batch)
@@ -137,7 +138,8 @@ class Router:
                 inputs = upcoming.result()
         yield engine.run(inputs, gate)
 
-    def _cleaned(self, texts: Iterable[Text]) -> Iterator[Text]:
+    def cleaned(self, texts: Iterable[Text]) -> Iterator[Text]:
+        """The texts as the engine gets them. Anything that is no text is refused."""
         if isinstance(texts, str):
             raise JouleRouteError("Give a list of texts, even for one: router([text]).")
         if isinstance(texts, Mapping) or any(hasattr(texts, name) for name in _OF_TABLES):
@@ -156,9 +158,13 @@ class Router:
                 raise JouleRouteError(f"This router takes {wanted}, and text {number} is {found}.")
             yield clean(text)
 
-    def _gate_for(
-        self, threshold: float | None, tolerance: float | None, battery: float | None
+    def gate_for(
+        self,
+        threshold: float | None = None,
+        tolerance: float | None = None,
+        battery: float | None = None,
     ) -> Gate:
+        """The gate that a call with these options uses. It warns if that is not certified."""
         arithmetic, guarantee = self.engine.arithmetic, self.guarantee
         if tolerance is not None:
             if threshold is not None:
@@ -182,37 +188,30 @@ class Router:
             warnings.warn(f"{message} of {tolerance or guarantee.tolerance:g}.", stacklevel=3)
         return gate
 
-    # Keeping
+    # Saving and loading
 
     def save(self, folder: str | Path, with_model: bool = False) -> None:
         """Write the heads, the gate and any adapter, in place of an earlier router there.
 
         The backbone is named, not copied, unless `with_model` or it came with this router.
         """
-        if self.exported:
-            raise JouleRouteError(f"An export is kept by copying its folder, {self.folder}.")
-        spec = fingerprint = None
+        model = self.model
+        came_with = model and self.folder and self.folder / "model" == Path(model.source.spec.name)
         with saved.replacing(Path(folder).expanduser(), saved.ROUTER) as scratch:
-            if self.model and self.heads:
-                from jouleroute.routing.live import copy_model
-
-                own = self.folder and self.folder / "model" == Path(self.model.source.spec.name)
-                spec = copy_model(self.model, scratch, with_model or bool(own))
-                fingerprint = self.model.fingerprint
-                self.heads.save(scratch / saved.HEADS)
-            elif isinstance(self.engine, LexicalEngine):
-                self.engine.lexical.save(scratch / saved.LEXICAL)
+            spec = self.engine.save(scratch, with_model or bool(came_with))
             if self.guarantee and self.guarantee.other_router:
                 self._save_reference(scratch / saved.REFERENCE, with_model)
-            gate = replace(self.gate, threshold=self.threshold)
-            about = (self.classes, gate, self.guarantee, self.pairs)
+            about = (self.classes, self.current_gate, self.guarantee, self.pairs)
+            fingerprint = model.fingerprint if model else None
             saved.write(scratch, saved.Description(spec, fingerprint, *about))
 
     def _save_reference(self, folder: Path, with_model: bool) -> None:
-        if self._reference and not self._reference.exported:
-            self._reference.save(folder, with_model)
-        elif source := self._reference.folder if self._reference else self._reference_folder():
-            shutil.copytree(source, folder)
+        if not self.reference:
+            shutil.copytree(self._reference_folder(), folder)
+        elif isinstance(self.reference.engine, ExportEngine):
+            shutil.copytree(self.reference.engine.folder, folder)
+        else:
+            self.reference.save(folder, with_model)
 
     def _reference_folder(self) -> Path:
         assert self.folder
@@ -234,43 +233,106 @@ class Router:
         `model` is where the backbone is now, if it has moved. Other weights are refused.
         """
         folder = Path(folder).expanduser().resolve()
+        stored: saved.Export | saved.Description
+        engine: Engine
         if saved.is_export(folder):
-            export = saved.read_export(folder)
-            _refuse_options(f"{folder} is an export", export.arithmetic, model, device, precision)
-            about = (export.classes, export.gate, export.guarantee, export.pairs)
-            router = cls(open_export(folder, export), *about)
-            router.folder, router.exported = folder, export
-            return router
-        stored = saved.read(folder)
-        if (spec := stored.model) is None:
-            from jouleroute.models.lexical import Lexical
-
+            stored = saved.read_export(folder)
+            _refuse_options(f"{folder} is an export", stored.arithmetic, model, device, precision)
+            engine = ExportEngine(folder, stored)
+        elif (stored := saved.read(folder)).model is None:
             _refuse_options(f"{folder} is TF-IDF", "float32", model, device, precision)
-            lexical = Lexical.load(folder / saved.LEXICAL)
-            router = cls(
-                LexicalEngine(lexical), stored.classes, FULL_DEPTH, stored.guarantee, stored.pairs
-            )
+            engine = LexicalEngine.load(folder)
         else:
-            from jouleroute.models.heads import Heads
-            from jouleroute.routing.live import open_model
+            from jouleroute.routing import live
 
-            if spec.adapter:
-                spec = replace(spec, adapter=str((folder / spec.adapter).resolve()))
-            if model:
-                spec = replace(spec, name=str(model), revision=None)
-            elif spec.name.startswith("./"):
-                spec = replace(spec, name=str((folder / spec.name).resolve()))
-            loaded = open_model(spec, stored.fingerprint, device, precision or "float32")
-            heads, rule = Heads.load(folder / saved.HEADS), (stored.gate, stored.guarantee)
-            try:
-                router = cls.from_model(loaded, heads, stored.classes, *rule, pairs=stored.pairs)
-            except JouleRouteError as error:  # format 1 has no checksum to catch this sooner
-                raise JouleRouteError(f"{folder / saved.ROUTER} is damaged: {error}") from None
+            moved_to = str(model) if model else None
+            engine = live.load(folder, stored, moved_to, device, precision or "float32")
+        router = cls(engine, stored.classes, stored.gate, stored.guarantee, stored.pairs)
         if stored.guarantee:
-            thresholds = stored.guarantee.thresholds
-            router.threshold = thresholds.get(router.engine.arithmetic, router.threshold)
+            router.threshold = stored.guarantee.thresholds.get(engine.arithmetic, router.threshold)
         router.folder = folder
         return router
+
+    def in_float32(self, device: str | None = None) -> "Router":
+        """The same model and heads in float32, by default on the same device."""
+        from jouleroute.routing import live
+
+        model, heads = self.model, self.heads
+        assert model and heads
+        if model.arithmetic == "float32" and device in (None, model.device):
+            return self
+        named = (model.source.spec, model.fingerprint)
+        twin, exact = copy(self), live.open_model(*named, device or model.device, "float32")
+        twin.engine = live.LiveEngine(exact, heads, None)
+        twin._move_threshold(model.arithmetic)
+        return twin
+
+    def _move_threshold(self, before: str) -> None:
+        """Each arithmetic has its own certified threshold. One that the user has set stays."""
+        thresholds, now = (
+            self.guarantee.thresholds if self.guarantee else {},
+            self.engine.arithmetic,
+        )
+        if now != before and self.threshold == thresholds.get(before):
+            self.threshold = thresholds.get(now, self.gate.threshold)
+
+    def __getstate__(self) -> tuple[dict[str, Any], str]:
+        """A pickle names the weights. A forked worker may have to load them in float32."""
+        return vars(self), self.engine.arithmetic
+
+    def __setstate__(self, state: tuple[dict[str, Any], str]) -> None:
+        vars(self).update(state[0])
+        self._move_threshold(state[1])
+
+    # What the certificate is against
+
+    @property
+    def is_rival(self) -> bool:
+        """Whether it stands in for a larger model, so that its own full depth is no reference."""
+        if self.guarantee and not self.guarantee.own_reference:
+            return self.guarantee.other_router
+        if self.folder and self.folder.name == saved.RECOMMENDED:
+            return True
+        return self.depth < (self.model.backbone.depth if self.model else 1)
+
+    def find_reference(self) -> "Router | None":
+        """What the certificate is against, in float32; None if an int8 export cannot find it."""
+        guarantee, exact = self.guarantee, self.engine.arithmetic == "float32"
+        if guarantee and guarantee.original:
+            from jouleroute.routing import live
+
+            device = self.model.device if self.model else "cpu"
+            return Router.from_model(*live.load_original(guarantee.original, device), self.classes)
+        if isinstance(self.engine, ExportEngine):
+            source = self.engine.source()
+            rival = self.is_rival or (source and source.name.startswith(saved.RECOMMENDED))
+            if exact and not rival:
+                return self
+            if source:
+                return Router.load(source).find_reference()
+            if not rival:
+                return None
+        elif not self.is_rival:
+            return self if exact else self.in_float32()
+        elif guarantee and guarantee.other_router:
+            return self.reference or self._load_related(self._reference_folder())
+        elif self.folder and (self.folder.parent / "manifest.json").exists():
+            return self._load_related(self.folder.parent / "router")  # saved with no counts
+        raise JouleRouteError(
+            "This model has no exits, so it is counted against the router of the run that it came "
+            "from, which cannot be found. Name that router with --reference."
+        )
+
+    def _load_related(self, folder: Path) -> "Router":
+        """The router in `folder`. If it shares this one's backbone, it follows where that moved."""
+        if not (self.model and self.folder) or saved.is_export(folder):
+            return Router.load(folder)
+        ours, theirs = (saved.read(place).model for place in (self.folder, folder))
+        now = self.model.source.spec.name
+        moved = ours and theirs and ours.name == theirs.name != now
+        return Router.load(folder, now if moved else None, device=self.model.device)
+
+    # Exporting and auditing
 
     def export(
         self,
@@ -286,9 +348,24 @@ class Router:
         certificate, and int8 is marked uncertified. With a `tolerance`, the file's own threshold
         is the loosest that is certified for it.
         """
-        from jouleroute.exporting.exporting import export
+        folder = Path(folder).expanduser()
+        exports.require_possible(self, folder, precision, texts is not None, tolerance)
+        kept = [] if texts is None else certifying.distinct(self, texts)
+        pairs = bool(kept and not isinstance(kept[0], str)) if self.pairs is None else self.pairs
+        router = self.in_float32("cpu")
+        by_stored_counts = tolerance is not None and not kept
+        gate = router.gate_for(tolerance=tolerance) if by_stored_counts else router.current_gate
 
-        export(self, Path(folder).expanduser(), precision, texts, tolerance)
+        graph, tokenizer, engine = exports.trace(router, gate, precision, pairs)
+        exported = Router(engine, self.classes, gate, self.guarantee, pairs)
+        exports.check(router, exported, kept)
+        exported.guarantee, exported.gate = exports.certify(router, exported, kept, tolerance)
+
+        source = self.folder
+        # A rival from an earlier release holds no reference, and finds one only where it lies.
+        if source and (self.guarantee or not self.is_rival):
+            source = exports.lasting_copy(source)
+        exports.write(folder, graph, tokenizer, exports.describe(exported, folder, source))
         return Router.load(folder)
 
     def audit(
@@ -299,27 +376,35 @@ class Router:
         tolerance: float | None = None,
         reference: "Router | None" = None,
         groups: Iterable[Any] | None = None,
-    ) -> "Audit":
+    ) -> auditing.Audit:
         """Test the certificate on unlabelled texts. `save` gets a router certified on them.
 
         `reference`, at full depth, stands in for the model that the certificate is against.
         Related texts count once, as do those with the same value in `groups`.
         """
-        from jouleroute.routing.auditing import audit
+        tolerance = certifying.tolerance_for(self.guarantee, tolerance)
+        export = self.engine if isinstance(self.engine, ExportEngine) else None
+        if save is not None:
+            files = exports.FILES if export else [saved.ROUTER, saved.HEADS]
+            saved.require_room(save := Path(save).expanduser(), files[0], files)
+        given = list(self.cleaned(texts))
+        kept = certifying.distinct(self, given, groups)
+        held = replace(self.guarantee or Guarantee(tolerance), other_router=self.is_rival)
+        reference, against = auditing.choose_reference(self, reference, held, save is not None)
+        expected = certifying.at_full_depth(reference, kept, self.classes)
+        result = auditing.judge(self, kept, expected, tolerance, against, len(given) - len(kept))
+        if save is None:
+            return result
 
-        return audit(self, texts, save, tolerance, reference, groups)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle names the weights, and whoever opens it loads them."""
-        return workers.pack(vars(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(workers.unpack(state))
-
-    def __copy__(self) -> "Router":
-        twin = type(self).__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        renewed = copy(self)
+        renewed.guarantee, renewed.reference = held, reference
+        renewed.guarantee, renewed.gate = certifying.certify(renewed, kept, expected, tolerance)
+        renewed.threshold = renewed.gate.threshold
+        if export:
+            exports.write_again(export, renewed.gate, renewed.guarantee, Path(save))
+        else:
+            renewed.save(save)
+        return replace(result, saved_threshold=renewed.threshold)
 
 
 def _refuse_options(

@@ -1,0 +1,182 @@
+"""The steps of `Router.export`: trace a graph, check it, certify it, and write its folder."""
+
+import os
+import shutil
+import tempfile
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jouleroute.errors import JouleRouteError
+from jouleroute.exits.gates import Gate
+from jouleroute.exporting import exporting
+from jouleroute.exporting.exporting import UNEXPORTED, fail_check, refuse
+from jouleroute.exporting.readme import readme
+from jouleroute.files import file_hash, read_json
+from jouleroute.routing import certifying, saved
+from jouleroute.routing.certifying import Certifiable
+from jouleroute.routing.graph_engine import ExportEngine, GraphEngine
+from jouleroute.routing.guarantee import Guarantee
+from jouleroute.text import Text
+
+FILES = [saved.EXPORT, saved.GRAPH, saved.TOKENIZER, saved.README]
+EXPORTED = "exported"  # in a run folder: the routers that were exported, which no run replaces
+CHECKED_TEXTS = 48  # of the user's, for their answers; all have their tokens checked
+
+
+def require_possible(
+    router: Certifiable, folder: Path, precision: str, has_texts: bool, tolerance: float | None
+) -> None:
+    """Refuse whatever can be refused before the work begins."""
+    engine = router.engine
+    if precision not in ("float32", "int8"):
+        raise JouleRouteError(f"An export is in float32 or int8, not {precision}.")
+    if isinstance(engine, ExportEngine):
+        raise JouleRouteError("This router is already an export. Export the one that it came from.")
+    if not (engine.model and engine.heads):
+        refuse("it is TF-IDF, which has no layers")
+    from jouleroute.exporting import exit_graph  # it imports PyTorch
+
+    if reason := exit_graph.obstacle(engine.model, engine.heads, router.gate):
+        refuse(reason)
+    certifying.tolerance_for(router.guarantee, tolerance)
+    counted = router.guarantee and "float32" in router.guarantee.certificates
+    if tolerance and not (has_texts or (counted and precision == "float32")):
+        raise JouleRouteError(
+            f"Nothing certifies a tolerance for this export in {precision}. Give unlabelled texts "
+            "like those that it will meet (--data FILE)."
+        )
+    saved.require_room(folder, saved.EXPORT, FILES)
+
+
+def trace(
+    router: Certifiable, gate: Gate, precision: str, pairs: bool
+) -> tuple[Any, str, GraphEngine]:
+    """A float32 router's ONNX model, its tokenizer as JSON, and an engine that runs those two."""
+    from jouleroute.backbones.linear import arithmetic
+    from jouleroute.exporting import exit_graph
+
+    model, heads, int8 = router.engine.model, router.engine.heads, precision == "int8"
+    assert model and heads
+    tokenizer, blank = exporting.portable_tokenizer(model.backbone), exit_graph.Graph(int8, int8)
+    graph = exit_graph.trace(model, heads, gate, blank, len(router.classes), pairs)
+    exporting.require_one_file(graph, int8)
+    about = (exporting.encoder(tokenizer), arithmetic(precision, "cpu"), heads.layers)
+    return graph, tokenizer, GraphEngine(graph.SerializeToString(), *about)
+
+
+def check(router: Certifiable, exported: Certifiable, texts: list[Text]) -> None:
+    """Refuse an export that tokenises or answers unlike its router."""
+    assert router.engine.model
+    backbone = router.engine.model.backbone
+    probes = exporting.probes(backbone, bool(exported.pairs))
+    exporting.check_tokens(backbone, exported.engine.encode, probes + texts)
+    full_depth, *looser = certifying.thresholds_of(router)
+    thresholds = [full_depth, exported.threshold, *looser[-1:]]
+    if exported.engine.arithmetic != "float32":
+        # Rounding can move an early head far. That matters only at a threshold that ships, and
+        # given texts, the certificate chooses one by counting the int8 file's own answers.
+        thresholds = thresholds[: 1 if texts else 2]
+    for threshold in dict.fromkeys(thresholds):
+        _check_answers(router, exported, probes + texts[:CHECKED_TEXTS], threshold)
+
+
+def _check_answers(
+    router: Certifiable, exported: Certifiable, texts: list[Text], threshold: float
+) -> None:
+    gate, bug = replace(router.gate, threshold=threshold), f"{UNEXPORTED}, and report this as a bug"
+    expected, found = router.run(texts, gate), exported.run(texts, gate)
+    same = expected.layer == found.layer
+    gaps = np.abs(expected.probabilities - found.probabilities).max(1)
+    fault = f"at threshold {threshold:g}, its probabilities differ by up to {gaps.max():.2g}"
+    if exported.engine.arithmetic == "float32":
+        if (~same).sum() > 1 or gaps[same].max() >= 1e-3:  # one text may lie on the threshold
+            fail_check(fault, bug)
+    # int8 moves every probability a little, so it has only to be the same model.
+    elif same.mean() < 0.5 or np.median(gaps[same]) >= 0.1:
+        ways = ["export it with --precision float32"]
+        if any(expected.layer < router.engine.layers[-1]):
+            ways.append("give --data FILE, so that a threshold is certified for int8 itself")
+        if router.engine.heads and router.engine.heads.pooling == "first":
+            ways.append("run again with `-p pooling mean`, which rounding moves far less")
+        fail_check(fault, f"int8 rounds too coarsely for its heads, so {', or '.join(ways)}")
+    alone = [exported.run([text], gate).probabilities[0] for text in texts[:12]]
+    if not np.allclose(alone, found.probabilities[:12], atol=1e-4):
+        fail_check("a text gets another answer alone than in a batch", bug)
+
+
+def certify(
+    router: Certifiable, exported: Certifiable, texts: list[Text], asked: float | None
+) -> tuple[Guarantee | None, Gate]:
+    """The export's own guarantee and gate. It warns if the gate is not certified."""
+    held, gate, arithmetic = router.guarantee, exported.gate, exported.engine.arithmetic
+    tolerance = certifying.tolerance_for(held, asked)
+    if texts:
+        reference = router.find_reference()
+        assert reference
+        expected = certifying.at_full_depth(reference, texts)
+        # A router's threshold may be strict on purpose, so unasked, its export's is no looser.
+        loosen = bool(asked) or router.threshold == certifying.thresholds_of(router)[0]
+        held, gate = certifying.certify(exported, texts, expected, tolerance, loosen)
+    elif held:  # only float32's counts are of this file's arithmetic
+        counts = {k: v for k, v in held.certificates.items() if k == arithmetic == "float32"}
+        held = replace(held, tolerance=tolerance, certificates=counts, thresholds={})
+    if not (held and held.covers(gate, arithmetic, tolerance)):
+        ways = "give unlabelled texts like those that it will meet (--data FILE)"
+        if texts:
+            ways = "give more texts (--data FILE) or a larger --tolerance"
+            ways += "" if arithmetic == "float32" else ", or use --precision float32"
+        warnings.warn(f"This export is uncertified. To certify it, {ways}.", stacklevel=3)
+    return held, gate
+
+
+def describe(exported: Certifiable, folder: Path, source: Path | None) -> saved.Export:
+    """What an export in `folder` says of itself, and of the saved router that was its `source`."""
+    policy = (exported.classes, exported.gate, exported.guarantee, bool(exported.pairs))
+    path, digest = None, None
+    if source:
+        path, digest = _path_from(folder, source), file_hash(source / saved.ROUTER)
+    return saved.Export(*policy, exported.engine.arithmetic, exported.engine.layers, path, digest)
+
+
+def write(folder: Path, graph: Any, tokenizer: str, export: saved.Export) -> None:
+    gate, arithmetic = export.gate, export.arithmetic
+    exporting.set_default_threshold(graph, gate.threshold)
+    certificate = export.guarantee.summary(gate, arithmetic) if export.guarantee else None
+    words = readme(export.layers[-1], arithmetic, gate, export.pairs, certificate)
+    with saved.replacing(folder, saved.EXPORT) as scratch:
+        (scratch / saved.GRAPH).write_bytes(graph.SerializeToString())
+        (scratch / saved.TOKENIZER).write_text(tokenizer, encoding="utf-8")
+        (scratch / saved.README).write_text(words, encoding="utf-8")
+        saved.write_export(scratch, export)
+
+
+def write_again(engine: ExportEngine, gate: Gate, guarantee: Guarantee, folder: Path) -> None:
+    """Copy a loaded export to `folder`, with another gate and guarantee."""
+    import onnx
+
+    source, export = engine.folder, engine.export
+    back = export.router and _path_from(folder, source / export.router)
+    export = replace(export, gate=gate, guarantee=guarantee, router=back)
+    tokenizer = (source / saved.TOKENIZER).read_text(encoding="utf-8")
+    write(folder, onnx.load(source / saved.GRAPH), tokenizer, export)
+
+
+def lasting_copy(router: Path) -> Path:
+    """A copy of a run's router that running again leaves alone, or else the router's own folder."""
+    run = router.parent
+    kept = run / EXPORTED / f"{router.name}-{file_hash(router / saved.ROUTER)[:12]}"
+    with suppress(JouleRouteError, OSError):  # it is in no run, or the run cannot be written to
+        if "stages" in read_json(run / "manifest.json") and not kept.exists():
+            kept.parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".saving-", dir=kept.parent) as scratch:
+                shutil.copytree(router, Path(scratch, "router")).rename(kept)
+    return kept if kept.exists() else router
+
+
+def _path_from(folder: Path, target: Path) -> str:
+    return os.path.relpath(target.resolve(), folder.resolve())
