@@ -1,4 +1,4 @@
-"""The command's exit statuses when its output cannot be written, and `doctor`."""
+"""The command's exit statuses when its output cannot be written."""
 
 import os
 import subprocess

@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from jouleroute import network
-from jouleroute.data import hub, own
+from jouleroute.data import own
 from jouleroute.errors import JouleRouteError
 from tiny import word
 
@@ -19,6 +19,7 @@ def no_network(monkeypatch, tmp_path):
         attempts.append(arguments)
         raise RuntimeError("no network in tests")
 
+    monkeypatch.setattr(network, "outage", lambda url: None)
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -26,17 +27,17 @@ def no_network(monkeypatch, tmp_path):
     assert not attempts
 
 
-def test_without_the_hub_only_the_cache_is_read(tmp_path):
+def test_without_the_hub_only_the_cache_is_read(tmp_path, monkeypatch):
     before = datasets.config.HF_HUB_OFFLINE
-    for status, why in [(None, "cannot be reached"), (403, "HTTP 403")]:
-        with pytest.raises(JouleRouteError, match=f"owner/tickets.*{why}.*Some advice"):
-            hub.load_dataset("owner/tickets", status, "Some advice.")
+    monkeypatch.setattr(network, "outage", lambda url: "it is down")
+    with pytest.raises(JouleRouteError, match="owner/tickets.*it is down.*Some advice"):
+        network.dataset("owner/tickets", "Some advice.")
 
     (tmp_path / "tickets").mkdir()
     (tmp_path / "tickets" / "train.csv").write_text("text\nhello\n")
-    hub.load_dataset(str(tmp_path / "tickets"), None, "")
+    network.dataset(str(tmp_path / "tickets"), "")
     (tmp_path / "cache" / "tickets").rename(tmp_path / "cache" / "owner___tickets")
-    cached = hub.load_dataset("owner/tickets", None, "", revision="0" * 40)
+    cached = network.dataset("owner/tickets", "", revision="0" * 40)
     assert list(cached["train"]["text"]) == ["hello"]
     assert before == datasets.config.HF_HUB_OFFLINE
 
@@ -47,7 +48,7 @@ def test_a_failed_download_is_a_message(monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", fail)
     with pytest.raises(JouleRouteError, match="Config name is missing. Pick one. Some advice"):
-        hub.load_dataset("owner/tickets", 200, "Some advice.")
+        network.dataset("owner/tickets", "Some advice.")
 
 
 @pytest.mark.parametrize("test_labels, report", [([1, 0], "test"), ([-1, -1], "validation")])
@@ -66,7 +67,6 @@ def test_class_names_and_the_first_labelled_test_split(monkeypatch, test_labels,
             "test": test_labels,
         }.items()
     }
-    monkeypatch.setattr(network, "hub_status", lambda path: 200)
     available = {("owner/mail", "en"): splits}
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: available[name])
     task = own.load("owner/mail:en")

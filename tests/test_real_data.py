@@ -15,7 +15,7 @@ import tiny
 from jouleroute import JouleRouteError, Router, Run, network
 from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model
-from jouleroute.data import hub, intents, sst2
+from jouleroute.data import intents, sst2
 from jouleroute.files import BUNDLED
 from jouleroute.measure.probes import decoder_extraction
 from jouleroute.models import features, heads, lexical, training
@@ -97,8 +97,7 @@ def test_the_hubs_form_of_sst2_passes_the_same_hashes(reviews, monkeypatch):
         splits[name] = {"sentence": [row[name == "test"] for row in cells]}
         splits[name]["label"] = [-1 if name == "test" else int(row[1]) for row in cells]
     monkeypatch.delenv("JOULEROUTE_DATA")
-    monkeypatch.setattr(network, "hub_status", lambda path: 200)
-    monkeypatch.setattr(hub, "load_dataset", lambda *_, **__: splits)
+    monkeypatch.setattr(network, "dataset", lambda *_, **__: splits)
     assert sst2.load().splits["report"].texts == reviews.splits["report"].texts
     splits["validation"]["label"][0] ^= 1
     with pytest.raises(JouleRouteError, match="hash differs"):
@@ -108,11 +107,13 @@ def test_the_hubs_form_of_sst2_passes_the_same_hashes(reviews, monkeypatch):
 def test_banking77_is_downloaded_once_and_a_changed_copy_is_refused(monkeypatch, tmp_path):
     folder, asked = Path(os.environ["JOULEROUTE_DATA"], "banking77"), []
     monkeypatch.setenv("JOULEROUTE_DATA", str(tmp_path))
-    monkeypatch.setattr(
-        intents,
-        "_download",
-        lambda url: asked.append(url) or (folder / Path(url).name).read_bytes(),
-    )
+
+    def download(url, sha256, path, advice):
+        asked.append(url)
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder / Path(url).name, path)
+
+    monkeypatch.setattr(network, "pinned_file", download)
     assert intents.banking77().classes == intents.banking77().classes and len(asked) == 3
     shutil.copytree(folder, tmp_path / "banking77", copy_function=shutil.copyfile)
     (tmp_path / "banking77/test.csv").write_text("text,category\n")

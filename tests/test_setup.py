@@ -1,22 +1,17 @@
-"""The `run` script, downloads, Quarto and devices, against stand-ins and local servers."""
+"""The `run` script, Quarto and devices, against stand-ins."""
 
 import os
 import platform
 import shutil
-import socket
 import ssl
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
 
-from jouleroute import JouleRouteError, devices, network
-from jouleroute.data import intents
+from jouleroute import JouleRouteError, devices
 from jouleroute.report import quarto
 
 ROOT = Path(__file__).parents[1]
@@ -139,64 +134,6 @@ def test_a_second_gpu_is_the_one_that_is_named_and_waited_for(monkeypatch):
     assert (waited, devices.hardware(device)["gpu"]) == (["cuda:1"], "second")
     with pytest.raises(JouleRouteError, match="no device 'cuda:2'"):
         devices.choose_device("cuda:2")
-
-
-@pytest.fixture
-def serve(monkeypatch):
-    """Start a local server that gives these (status, headers) in turn, then the last for ever."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    servers = []
-
-    def serve(*answers):
-        tokens = []
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                status, headers = answers[min(len(tokens), len(answers) - 1)]
-                tokens.append(self.headers["Authorization"])
-                self.send_response(status)
-                for header in headers.items():
-                    self.send_header(*header)
-                self.end_headers()
-                self.wfile.write(b"content")
-
-        servers.append(server := HTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        return f"http://127.0.0.1:{server.server_port}", tokens
-
-    yield serve
-    for server in servers:
-        server.shutdown()
-        server.server_close()
-
-
-def test_a_busy_server_is_asked_again(serve):
-    busy, fine = (429, {"Retry-After": "0"}), (200, {})
-    assert network.download(serve(busy, busy, fine, busy, fine)[0]) == b"content"
-    with pytest.raises(JouleRouteError, match="GitHub, and it answers HTTP 429.*JOULEROUTE_DATA"):
-        intents._download(serve(busy)[0])
-
-
-def test_the_token_stays_with_the_hub(serve, monkeypatch):
-    elsewhere, seen_elsewhere = serve((200, {}))
-    hub, seen_by_hub = serve((302, {"Location": elsewhere}))
-    monkeypatch.setattr(constants, "ENDPOINT", hub)
-    monkeypatch.setattr("huggingface_hub.get_token", lambda: "made-up")
-    assert network.hub_status("owner/model") == 200
-    assert network.download(elsewhere) == b"content"
-    assert (seen_by_hub, set(seen_elsewhere)) == (["Bearer made-up"], {None})
-
-
-def test_a_failed_connection_shows_its_cause(serve):
-    with pytest.raises(JouleRouteError, match=r"cannot be reached \(.*SSL"):
-        network.download(serve((200, {}))[0].replace("http:", "https:"))
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        for _ in range(2):  # The second time, the outage is remembered.
-            with pytest.raises(JouleRouteError, match="cannot be reached .*refused"):
-                network.download(f"http://127.0.0.1:{closed.getsockname()[1]}")
 
 
 @pytest.fixture

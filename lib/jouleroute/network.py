@@ -1,95 +1,127 @@
-"""Notice within seconds that a source cannot be reached, and say why.
+"""Download models, data sets and pinned files, and say plainly why one cannot be had.
 
-Requests go through huggingface-hub's client. Unlike urllib, it has certificates on every Python,
-and it drops the token when a redirect leaves the host.
+The Hub's clients wait without limit for a server that never answers, and retry a refused
+connection many times. So each download starts with one quick request to its host.
 """
 
-import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from jouleroute.errors import JouleRouteError
 
 PATIENCE_SECONDS = 6.0
-BUSY = (429, 500, 502, 503, 504)
-RETRIES = 3
-_OUTAGES: dict[str, tuple[float, str]] = {}  # by host, so that one is not waited for many times
-_last = threading.local()  # `cause`: why this thread's last request got no answer
+REMEMBER_SECONDS = 30.0  # A study asks for many things, and should wait for a dead host only once.
+_OUTAGES: dict[str, tuple[float, str]] = {}  # by host: until when it counts as down, and why
 
 
-def http_status(url: str, headers: dict[str, str] | None = None) -> int | None:
-    """Return the status that `url` answers with, or None if it does not answer in time.
+def outage(url: str) -> str | None:
+    """Why the host of `url` cannot be reached, or None if it gives any answer at all."""
+    if http_status(url) is not None:
+        return None
+    return f"it cannot be reached ({_OUTAGES.get(urlsplit(url).netloc, (0, 'no answer'))[1]})"
 
-    The Hub's clients take their time-outs from the environment and retry for minutes, and a
-    socket time-out does not cover a hanging name look-up. A thread with a deadline covers both.
-    """
+
+def http_status(url: str) -> int | None:
     from huggingface_hub import get_session
-    from huggingface_hub.utils import http_backoff
 
     host = urlsplit(url).netloc
-    until, _last.cause = _OUTAGES.get(host, (0.0, ""))
-    if time.monotonic() < until:
+    if host in _OUTAGES and time.monotonic() < _OUTAGES[host][0]:
         return None
-    client, patience = get_session(), PATIENCE_SECONDS
-    answers: list[int | str] = []
-
-    def ask() -> None:
-        try:
-            with client.stream("GET", url, headers=headers, timeout=patience) as response:
-                answers.append(response.status_code)
-        except Exception as error:  # The client's package, and so its classes, vary by release.
-            answers.append(_cause(error))
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(patience)
-    answer = answers[0] if answers else f"no answer in {patience:g} s"
-    if answer in BUSY:  # It is there, so the wait that it asks for is worth while.
-        try:
-            retried = http_backoff(
-                "GET", url, headers=headers, timeout=patience, max_retries=RETRIES
-            )
-            answer = retried.status_code
-        except Exception:  # Still busy, and that is the answer to give.
-            pass
-    if isinstance(answer, int):
-        return answer
-    _last.cause = answer
-    _OUTAGES[host] = time.monotonic() + 30, answer
-    return None
-
-
-def hub_status(path: str) -> int | None:
-    """`http_status` for a path on the Hugging Face Hub, with the user's token and offline mode."""
-    from huggingface_hub import constants, get_token
-
-    if constants.HF_HUB_OFFLINE:
-        _last.cause = "HF_HUB_OFFLINE is set"
-        return None
-    token = get_token()
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    return http_status(f"{constants.ENDPOINT}/{path}", headers)
-
-
-def download(url: str) -> bytes:
-    """The content of a small public file. An error's message is a clause, as `explain` gives."""
-    from huggingface_hub.utils import http_backoff
-
-    if (status := http_status(url)) != 200:
-        raise JouleRouteError(explain(status))
     try:
-        response = http_backoff("GET", url, timeout=PATIENCE_SECONDS, max_retries=RETRIES)
-        return response.raise_for_status().content
-    except Exception as error:
-        raise JouleRouteError(f"the download failed ({_cause(error)})") from None
+        return get_session().head(url, timeout=PATIENCE_SECONDS, follow_redirects=False).status_code
+    except Exception as error:  # The client's package, and so its classes, vary by release.
+        _OUTAGES[host] = time.monotonic() + REMEMBER_SECONDS, _cause(error)
+        return None
 
 
-def explain(status: int | None) -> str:
-    """What to say of the status that this thread was last given."""
-    if status is not None:
-        return f"it answers HTTP {status}"
-    cause = getattr(_last, "cause", "")
-    return f"it cannot be reached ({cause})" if cause else "it cannot be reached"
+def model_files(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The folder in the Hub's cache with those of the model's top-level files that match."""
+    from huggingface_hub import constants, snapshot_download
+
+    if not (why := outage(f"{constants.ENDPOINT}/{name}/resolve/{revision or 'main'}/config.json")):
+        try:
+            wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
+            return Path(snapshot_download(name, revision=revision, **wanted))
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            why = _failure(error)
+    raise JouleRouteError(
+        f"The model {name} is not a folder or in the Hugging Face cache, and on the Hub {why}. "
+        "Check the name, or download it and give its folder."
+    )
+
+
+def dataset(name: str, advice: str, **options: Any) -> Any:
+    """The `DatasetDict` of `owner/name` or `owner/name:config`.
+
+    Without the Hub, the cache gives its latest copy whatever the `revision`. So callers that pin
+    a revision also check a hash.
+    """
+    import datasets
+    from huggingface_hub import constants
+
+    repository, _, config = name.partition(":")
+    why = outage(f"{constants.ENDPOINT}/api/datasets/{repository}")
+    try:
+        with _offline(bool(why)):
+            return datasets.load_dataset(repository, config or None, **options)
+    except Exception as error:  # datasets, its HTTP client and Arrow share no base class.
+        if why:
+            why += ", and the cache holds no usable copy"
+        elif status := _status(error):
+            why = f"it answers HTTP {status} ({_cause(error)})"
+        else:
+            why = _cause(error)
+        raise JouleRouteError(f"Cannot get {name} from the Hub: {why}. {advice}") from None
+
+
+def pinned_file(url: str, sha256: str, path: Path, advice: str) -> None:
+    """Download `url` to `path`, if what it serves has this hash."""
+    import pooch
+
+    if not (why := outage(url)):
+        files = pooch.create(
+            path.parent, "", registry={path.name: sha256}, urls={path.name: url}, retry_if_failed=2
+        )
+        try:
+            files.fetch(path.name, downloader=pooch.HTTPDownloader(timeout=PATIENCE_SECONDS))
+            return
+        except (OSError, ValueError) as error:  # requests' errors, and a hash that differs
+            why = _failure(error)
+    raise JouleRouteError(f"Cannot get {path.name} from {urlsplit(url).netloc}: {why}. {advice}")
+
+
+@contextmanager
+def _offline(wanted: bool) -> Iterator[None]:
+    """Both libraries read HF_HUB_OFFLINE on import, so setting the variable would be too late."""
+    from datasets import config
+    from huggingface_hub import constants
+
+    before = config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE
+    if wanted:
+        config.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        config.HF_HUB_OFFLINE, constants.HF_HUB_OFFLINE = before
+
+
+def _failure(error: Exception) -> str:
+    status = _status(error)
+    return f"it answers HTTP {status}" if status else f"the download failed ({_cause(error)})"
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error. The clients wrap it in errors of their own."""
+    if error is None:
+        return None
+    response = getattr(error, "response", None)
+    return (
+        _status(error.__context__ or error.__cause__) if response is None else response.status_code
+    )
 
 
 def _cause(error: Exception) -> str:

@@ -74,30 +74,13 @@ def locate(name: str, revision: str | None = None, weights: bool = False) -> Pat
         raise JouleRouteError(f"{name} is a file. Give the folder that holds the model.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise JouleRouteError(f"There is no model folder {name}.")
-    from huggingface_hub import snapshot_download
-
     cached = _cached(name, revision)
     if cached and _complete(cached, weights):
         return cached
-    for file in ("config.json", ADAPTER_CONFIG):
-        status = network.hub_status(f"{name}/resolve/{revision or 'main'}/{file}")
-        if status != 404:
-            break
-    if status != 200:
-        raise JouleRouteError(
-            f"The model {name} is not a folder or in the Hugging Face cache, and on the Hub "
-            f"{network.explain(status)}. Check the name, or download it and give its folder."
-        )
     for patterns in _WEIGHTS if weights else ([],):
-        try:
-            wanted = _SMALL_FILES + patterns
-            path = snapshot_download(
-                name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
-            )
-        except Exception as error:  # the client raises its HTTP library's errors as well as its own
-            raise JouleRouteError(f"Downloading {name} failed: {error}") from error
-        if _complete(Path(path), weights):
-            return Path(path)
+        folder = network.model_files(name, revision, _SMALL_FILES + patterns)
+        if _complete(folder, weights):
+            return folder
     raise JouleRouteError(f"{name} lacks a tokenizer, or weights in safetensors or PyTorch format.")
 
 
@@ -207,7 +190,7 @@ def _refuse_other_adapters(adapter: Path) -> None:
 def _classes(
     name: str, folder: Path, config: dict[str, Any], adapter: Path | None
 ) -> tuple[list[str] | None, list[str]]:
-    """The class names and any notes. Where weights are at hand, they outrank config.json."""
+    """The class names and any notes. The weights, if downloaded, win over config.json."""
     row, weights = ARCHITECTURES[config["model_type"]], stored.shapes(stored.weight_files(folder))
     count, notes, kinds = None, [], config.get("architectures") or []
     if any("SequenceClassification" in kind for kind in kinds):

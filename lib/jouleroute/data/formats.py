@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from jouleroute import network
-from jouleroute.data import delimited, hub, limits
+from jouleroute.data import delimited, limits
 from jouleroute.data.columns import Wanted
 from jouleroute.data.lines import Decoder
 from jouleroute.data.table import Table, about, as_text, folded, listed
@@ -43,9 +43,8 @@ def is_hub_id(source: Any) -> bool:
 
 def from_hub(name: str) -> dict[str, Table]:
     """The data set's splits, with the names of its classes in place of their numbers."""
-    status = network.hub_status(f"api/datasets/{name.partition(':')[0]}")
     advice = "Give --data the path of a file, or a data set as owner/name or owner/name:config."
-    splits = hub.load_dataset(name, status, advice)
+    splits = network.dataset(name, advice)
     return {str(split): _from_dataset(rows) for split, rows in splits.items()}
 
 

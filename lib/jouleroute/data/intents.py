@@ -1,7 +1,6 @@
 """The guarded protocol's data: BANKING77, or the bundled sample, split class by class."""
 
 import csv
-import hashlib
 import io
 import json
 import random
@@ -12,7 +11,7 @@ import numpy as np
 from jouleroute import network
 from jouleroute.data.task import Rows, Task, local_copy
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import BUNDLED, atomically, cache_folder, file_hash
+from jouleroute.files import BUNDLED, cache_folder, file_hash
 from jouleroute.text import identity
 
 COMMIT = "57ec275d8078af65b7731c2a98be812d844a6d6b"
@@ -88,19 +87,9 @@ def _rows(content: str, label_column: str, classes: list[str]) -> Rows:
 def _pinned_file(name: str) -> str:
     folder = local_copy("banking77")
     path = (folder or cache_folder() / "banking77") / name
-    if not folder and not (path.exists() and file_hash(path) == HASHES[name]):
-        with atomically(path) as scratch:
-            scratch.write_bytes(_download(f"{URL}/{name}"))
-    if not path.exists():
-        raise JouleRouteError(f"{path} is missing. {ADVICE}")
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != HASHES[name]:
-        raise JouleRouteError(f"{path} is not BANKING77 as pinned: its hash differs. {ADVICE}")
-    return content.decode()
-
-
-def _download(url: str) -> bytes:
-    try:
-        return network.download(url)
-    except JouleRouteError as error:
-        raise JouleRouteError(f"BANKING77 is on GitHub, and {error}. {ADVICE}") from None
+    if not (path.exists() and file_hash(path) == HASHES[name]):
+        if folder:
+            fault = "not BANKING77 as pinned: its hash differs" if path.exists() else "missing"
+            raise JouleRouteError(f"{path} is {fault}. {ADVICE}")
+        network.pinned_file(f"{URL}/{name}", HASHES[name], path, ADVICE)
+    return path.read_bytes().decode()

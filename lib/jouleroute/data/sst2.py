@@ -89,10 +89,7 @@ def _read(path: Path) -> Rows:
 
 
 def _download() -> dict[str, Rows]:
-    from jouleroute.data.hub import load_dataset
-
-    status = network.hub_status(f"datasets/{REPOSITORY}/resolve/{REVISION}/README.md")
-    splits = load_dataset(REPOSITORY, status, ADVICE, revision=REVISION)
+    splits = network.dataset(REPOSITORY, ADVICE, revision=REVISION)
     return {
         name: Rows.numbered(
             (text.strip() for text in splits[name]["sentence"]),
