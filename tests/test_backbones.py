@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tiny
 from jouleroute import JouleRouteError
-from jouleroute.backbones import linear, parts, reference, sources
+from jouleroute.backbones import linear, reference, sources
 from jouleroute.backbones.architectures import ARCHITECTURES
 from jouleroute.backbones.decoder import Decoder
 from jouleroute.backbones.encoder import Encoder
@@ -163,12 +163,11 @@ def test_the_table_names_every_linear_of_a_block_and_counts_their_arithmetic(cla
     row = ARCHITECTURES[model.config.model_type]
     layer = model.base_model.get_submodule(row.layers)[0]
     linears = {name: m for name, m in layer.named_modules() if isinstance(m, torch.nn.Linear)}
-    assert sorted(row.linears) == sorted(linears)
+    assert sorted([*row.qkv, row.mix, *row.up, row.down]) == sorted(linears)
     with FlopCounterMode(display=False) as counter:
         for module in linears.values():
             module(torch.zeros(1, module.in_features))
-    config = json.loads(model.config.to_json_string())
-    assert backbone.operations == parts.operations(config) == counter.get_total_flops()
+    assert backbone.operations == counter.get_total_flops()
 
 
 def test_every_architecture_has_a_tiny_model():

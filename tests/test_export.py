@@ -22,8 +22,8 @@ import tiny
 from jouleroute import Gate, JouleRouteError, Router, Run, replay
 from jouleroute.backbones import linear, tracing
 from jouleroute.backbones.loading import load_model
-from jouleroute.backbones.onnx_graph import Graph
 from jouleroute.backbones.sessions import open_session
+from jouleroute.backbones.tracing import Graph
 from jouleroute.cli import main
 from jouleroute.exits import gates
 from jouleroute.exits.outputs import Outputs, summarise

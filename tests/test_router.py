@@ -19,7 +19,8 @@ from jouleroute.exits.selection import Certificate
 from jouleroute.measure.experiment import Experiment
 from jouleroute.measure.latency import counting_blocks, time_queries
 from jouleroute.models import heads
-from jouleroute.routing.router import Guarantee
+from jouleroute.routing.engine import Answers, Engine
+from jouleroute.routing.guarantee import Guarantee
 
 CLASSES = list(tiny.TOPICS)
 TICKETS = tiny.tickets(320)
@@ -137,6 +138,20 @@ def test_the_temperature_has_the_lowest_tuning_loss(trained):
     )
 
 
+def test_any_engine_makes_a_router():
+    class ByLength(Engine):
+        arithmetic, layers = "float32", (1,)
+
+        def encode(self, texts):
+            return [len(text) for text in texts]
+
+        def run(self, inputs, gate):
+            return Answers(np.eye(2)[[int(n > 3) for n in inputs]], np.ones(len(inputs), int))
+
+    router = Router(ByLength(), ["short", "long"])
+    assert router([" ab  ", "abcd"] * 600) == [("short", 1, 1), ("long", 1, 1)] * 600
+
+
 def test_tolerance_and_battery_set_the_threshold(saved):
     router = Router.load(saved)
     with warnings.catch_warnings(action="error"):
@@ -176,15 +191,11 @@ def test_a_newer_or_damaged_router_is_refused(saved):
         Router.load(saved)
 
 
-def test_routing_in_float32_imports_neither_onnx_nor_peft(saved):
-    code = "import sys, jouleroute; jouleroute.Router.load(sys.argv[1])(['good']); "
-    code += "assert not {'onnx', 'peft'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code, saved], check=True)
-
-
-def test_route_answers_each_line_of_a_pipe_before_the_next_is_sent(saved):
+def test_route_answers_each_line_of_a_pipe_at_once_and_imports_neither_onnx_nor_peft(saved):
     texts = [TEXTS[0], "", TEXTS[1]]
-    command = [sys.executable, "-m", "jouleroute", "route", saved, "--threshold", "0"]
+    code = "import sys; from jouleroute.cli import main; assert main(sys.argv[1:]) == 0; "
+    code += "assert not {'onnx', 'peft'} & set(sys.modules)"
+    command = [sys.executable, "-c", code, "route", saved, "--threshold", "0"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as route:

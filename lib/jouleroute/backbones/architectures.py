@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Dotted paths to modules. `parts.describe` follows them in a loaded model."""
+    """Dotted paths to modules. `blocks.describe` follows them in a loaded model."""
 
     # From the base model. One that a model lacks, or that is None, is left out of the pass.
     words: str = "embeddings.word_embeddings"
@@ -39,11 +39,6 @@ class Architecture:
     window: str | None = None  # the config's reach of a sliding layer, to either side
     requires: dict[str, list[Any]] = field(default_factory=dict)  # config.json's values that run
     shaping: tuple[str, ...] = ()  # more settings that change its answers, for the fingerprint
-
-    @property
-    def linears(self) -> list[str]:
-        """A block's linear modules, named as peft's `target_modules` takes them."""
-        return [*self.qkv, self.mix, *self.up, self.down]
 
 
 _BERT = Architecture(

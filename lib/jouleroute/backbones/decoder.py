@@ -11,19 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones import blocks, tokenizing
-from jouleroute.backbones.attention import rotated
+from jouleroute.backbones.blocks import describe
+from jouleroute.backbones.encoder import rotated
+from jouleroute.backbones.forward import Backbone
 from jouleroute.backbones.linear import Layer
-from jouleroute.backbones.packing import Chunk, Group, Tokens
-from jouleroute.backbones.parts import describe
+from jouleroute.backbones.packing import Chunk, Group
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
 
-Block = blocks.PreNorm  # its released name
 
-
-class Decoder:
-    summary = "last"
-    poolings: tuple[str, ...] = ("last", "mean")
+class Decoder(Backbone):
+    poolings = ("last", "mean")
 
     def __init__(
         self,
@@ -34,15 +33,8 @@ class Decoder:
         prompt: str | None = None,
     ):
         """With a `prompt`, a text fills its `{text}` and goes through the chat template."""
-        parts = describe(model)
-        self.tokenizer, self.device = tokenizer, model.device
-        self.depth, self.width, self.operations = len(parts.blocks), parts.width, parts.operations
-        self.heads, self.kv_heads = parts.heads, parts.kv_heads
-        self.rounds_shapes = self.device.type != "cpu"
-        self.max_tokens = tokenizing.token_limit(model, tokenizer, parts, max_tokens)
-        self.meaningless = tokenizing.meaningless_ids(tokenizer)
-        self.embeddings, self.final_norm = parts.words, parts.final_norm
-        self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
+        super().__init__(model, parts := describe(model), tokenizer, max_tokens, join)
+        self.kv_heads = parts.kv_heads
         self._head_norms = [block.head_norms for block in parts.blocks]
         self._unread = model.config.pad_token_id if self.classify else None
 
@@ -53,7 +45,6 @@ class Decoder:
             # Twice the room, since a text cut to its limit can tokenise longer inside the prompt.
             longest = 2 * self.max_tokens + len((self.before + self.after).encode()) + 8
         self._rotations = blocks.rotations(parts, longest)
-        self.prefix_ids: list[int] = []
         self.prefix: list[Tensor] = []  # per block: (tokens, keys' then values' heads, head width)
         if self.before:
             before = tokenizing.call(tokenizer, [self.before], add_special_tokens=False)
@@ -64,12 +55,8 @@ class Decoder:
             inputs = self._in_prompt(texts)
         else:
             inputs = tokenizing.encode(self.tokenizer, texts, self.max_tokens, whole=False)
-        tokenizing.require_known(inputs, self.tokenizer, len(self.embeddings.weight), None)
+        tokenizing.require_known(inputs, self.tokenizer, len(self.parts.words.weight), None)
         return [self._up_to_what_is_read(row) for row in inputs]
-
-    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
-        own = ([] if row.empty else row.ids[slice(*row.span)] for row in inputs)  # less the prompt
-        return np.array([self.meaningless.issuperset(ids) for ids in own], bool)
 
     def within_limit(self, texts: Sequence[Text]) -> list[str]:
         """What goes into the prompt. The text is cut and not the prompt, which asks a question."""
@@ -115,13 +102,9 @@ class Decoder:
         )
 
     def embed(self, ids: Tensor, chunk: Chunk) -> Tensor:
-        return self.embeddings(ids)
+        return self.parts.words(ids)
 
-    def block(self, index: int, hidden: Tensor, chunk: Chunk) -> Tensor:
-        hidden = self.blocks[index](hidden, partial(self._attend, index, chunk))
-        return self.final_norm(hidden) if self.final_norm and index == self.depth - 1 else hidden
-
-    def _attend(self, index: int, chunk: Chunk, qkv: Tensor) -> Tensor:
+    def attend(self, index: int, chunk: Chunk, qkv: Tensor) -> Tensor:
         return chunk.attend(self._placed(index, chunk, qkv), partial(self._attention, index))
 
     def _placed(self, index: int, chunk: Chunk, qkv: Tensor) -> Tensor:
@@ -154,7 +137,7 @@ class Decoder:
         def remembering(qkv: Tensor) -> Tensor:
             index = len(prefix)
             prefix.append(self._placed(index, chunk, qkv)[:, self.heads :].clone())
-            return self._attend(index, chunk, qkv)
+            return self.attend(index, chunk, qkv)
 
         for block in self.blocks:
             hidden = block(hidden, remembering)

@@ -1,40 +1,66 @@
 """The one forward pass, shared by caching, measuring, routing and adapter training."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from jouleroute.backbones.packing import Chunk, Tokens, cut, filled, offsets_within, power_of_two
+from jouleroute.backbones import blocks, tokenizing
+from jouleroute.backbones.linear import Layer
+from jouleroute.backbones.packing import Chunk, cut, filled, offsets_within, power_of_two
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.text import Text
 
 
-class Backbone(Protocol):
-    depth: int
-    width: int
-    device: torch.device
-    max_tokens: int
-    operations: int  # multiplications and additions in one block's linear layers, for one token
-    summary: str  # the pooling that the model's own classifier reads
+class Backbone(ABC):
+    """What an encoder and a decoder have in common."""
+
     poolings: tuple[str, ...]  # those that a head can read: "first" or "last", and "mean"
-    rounds_shapes: bool  # on a GPU, since MPS compiles a graph for each shape that it meets
-    prefix_ids: list[int]  # the leading tokens that inputs can share
-    classify: Callable[[Tensor], Tensor] | None
 
+    def __init__(
+        self,
+        model: Any,
+        parts: blocks.Parts,
+        tokenizer: Any,
+        max_tokens: int,
+        join: Callable[..., Layer],
+    ):
+        """`join` turns one or more linear modules into one function with their outputs in a row."""
+        self.tokenizer, self.device = tokenizer, model.device
+        self.depth, self.width, self.heads = len(parts.blocks), parts.width, parts.heads
+        self.summary, self.operations = parts.summary, parts.operations
+        self.rounds_shapes = self.device.type != "cpu"  # MPS compiles a graph for each new shape
+        self.prefix_ids: list[int] = []  # the leading tokens that a decoder's inputs can share
+        self.max_tokens = tokenizing.token_limit(model, tokenizer, parts.positions, max_tokens)
+        self.meaningless = tokenizing.meaningless_ids(tokenizer)
+        self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
+        self.parts = replace(parts, blocks=[])  # frees the weights that `join` has copied
+
+    @abstractmethod
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]: ...
-    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
-        """For each input, whether its text has no token that the model knows."""
 
+    @abstractmethod
     def embed(self, ids: Tensor, chunk: Chunk) -> Tensor: ...
-    def block(self, index: int, hidden: Tensor, chunk: Chunk) -> Tensor: ...
 
+    @abstractmethod
+    def attend(self, index: int, chunk: Chunk, qkv: Tensor) -> Tensor: ...
 
-def default_chunk_tokens(device: torch.device) -> int:
-    return 1024 if device.type == "cpu" else 8192
+    def block(self, index: int, hidden: Tensor, chunk: Chunk) -> Tensor:
+        hidden = self.blocks[index](hidden, partial(self.attend, index, chunk))
+        norm = self.parts.final_norm
+        return norm(hidden) if norm and index == self.depth - 1 else hidden
+
+    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
+        """For each input, whether the model knows none of its tokens, a prompt's aside."""
+        own = ([] if row.empty else row.ids[slice(*row.span)] for row in inputs)
+        return np.array([self.meaningless.issuperset(ids) for ids in own], bool)
 
 
 def window_tokens(chunk_tokens: int) -> int:
@@ -43,7 +69,7 @@ def window_tokens(chunk_tokens: int) -> int:
 
 
 class Live:
-    """Inputs on their way up a backbone. `rows` says which are still live, shortest first."""
+    """The hidden states of inputs after `layer` blocks. `rows` are those left, shortest first."""
 
     def __init__(self, backbone: Backbone, inputs: Sequence[Tokens], chunk_tokens: int):
         self.backbone, self.chunk_tokens, self.layer = backbone, chunk_tokens, 0
@@ -164,7 +190,7 @@ def windows(
     backbone: Backbone, inputs: Sequence[Tokens], chunk_tokens: int | None = None
 ) -> Iterator[Live]:
     """The inputs in order, as many at a time as memory should hold. `rows` count within each."""
-    chunk_tokens = chunk_tokens or default_chunk_tokens(backbone.device)
+    chunk_tokens = chunk_tokens or (1024 if backbone.device.type == "cpu" else 8192)
     for window in cut([len(row.ids) for row in inputs], window_tokens(chunk_tokens)):
         yield Live(backbone, inputs[window], chunk_tokens)
 

@@ -1,4 +1,7 @@
-"""The linear layers, where nearly all the time goes, in each precision."""
+"""The linear layers, where nearly all the time goes, in each precision.
+
+Each also takes a `tracing.Value` in place of a tensor, and then adds nodes to its graph.
+"""
 
 import platform
 from collections.abc import Callable
@@ -11,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones.sessions import open_session
-from jouleroute.backbones.tracing import Value, int8_product, quantised
 from jouleroute.errors import JouleRouteError
 
 Layer = Callable[[Tensor], Tensor]
@@ -48,13 +50,17 @@ def arithmetic(precision: str, device: str) -> str:
 
 
 def kernel(weight: Tensor, bias: Tensor, arithmetic: str) -> Layer:
-    """x @ weight.T + bias, as fast as this device does it. On a graph's value, it adds nodes."""
+    """x @ weight.T + bias, as fast as this device does it."""
     if arithmetic.startswith("int8"):
         return _int8(weight, bias)
     if weight.device.type == "cpu" and has_onednn():
         # PyTorch's default, MKL, leaves half of an AMD processor unused and repacks every call.
         return _prepacked(weight, bias)
-    return lambda x: _traced(x, weight, bias) if isinstance(x, Value) else F.linear(x, weight, bias)
+
+    def multiply(x: Any) -> Any:
+        return F.linear(x, weight, bias) if isinstance(x, Tensor) else x.block_product(weight, bias)
+
+    return multiply
 
 
 def joiner(arithmetic: str) -> Callable[..., Layer]:
@@ -72,7 +78,7 @@ def joiner(arithmetic: str) -> Callable[..., Layer]:
 
 def integer_product(integers: Tensor, scales: Tensor) -> Layer:
     """(x - 128) @ (integers * scales).T in float32, for x in uint8."""
-    from jouleroute.backbones.onnx_graph import Graph
+    from jouleroute.backbones.tracing import Graph
 
     graph = Graph()
     x = graph.input("x", "u1", ["tokens", integers.shape[1]])
@@ -86,24 +92,20 @@ def _prepacked(weight: Tensor, bias: Tensor) -> Layer:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 1024)
 
     def multiply(x: Any) -> Any:
-        if isinstance(x, Value):
-            return _traced(x, packed.to_dense(), bias)
+        if not isinstance(x, Tensor):
+            return x.block_product(packed.to_dense(), bias)
         return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
     return multiply
 
 
-def _traced(x: Value, weight: Tensor, bias: Tensor) -> Any:
-    return (_int8(weight, bias) if x.graph.int8 else lambda x: F.linear(x, weight, bias))(x)
-
-
 def _int8(weight: Tensor, bias: Tensor) -> Callable[[Any], Any]:
-    integers, scales = quantised(weight)
-    fixed = {"integers": integers.T.contiguous(), "scales": scales, "bias": bias.detach()}
-    arrays = {name: tensor.numpy() for name, tensor in fixed.items()}
+    from jouleroute.backbones.tracing import int8_product, int8_weights
+
+    arrays = int8_weights(weight, bias)
 
     def multiply(x: Any) -> Any:
-        if isinstance(x, Value):
+        if not isinstance(x, Tensor):
             return int8_product(x, **arrays)
         session = _int8_session(torch.get_num_threads())
         return torch.from_numpy(session.run(None, {"x": x.numpy(), **arrays})[0])
@@ -114,7 +116,7 @@ def _int8(weight: Tensor, bias: Tensor) -> Callable[[Any], Any]:
 @cache
 def _int8_session(threads: int) -> Any:
     """The graph's own product, for one layer at a time: for features, and for decoders."""
-    from jouleroute.backbones.onnx_graph import Graph
+    from jouleroute.backbones.tracing import Graph, int8_product
 
     graph = Graph()
     x, integers = graph.input("x", "f4", ["n", "in"]), graph.input("integers", "i1", ["in", "out"])

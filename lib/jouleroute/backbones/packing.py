@@ -9,17 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-@dataclass(frozen=True)
-class Tokens:
-    """One input. `ids` leaves out the `shared` leading tokens that a cached prefix supplies."""
-
-    ids: list[int]
-    span: tuple[int, int]  # the part of `ids` that mean pooling covers
-    truncated: bool
-    shared: int = 0
-    types: list[int] | None = None  # None where every token has type 0, as in a single text
-    empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
+from jouleroute.backbones.tokenizing import Tokens as Tokens
 
 
 def cut(lengths: Sequence[int] | np.ndarray, budget: int) -> Iterator[slice]:

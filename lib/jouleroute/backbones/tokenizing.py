@@ -1,13 +1,14 @@
-"""Raw text to token ids, by the model's own tokenizer and with its own way of cutting."""
+"""Raw text to token ids, by the model's own tokenizer and with its own way of cutting.
+
+An export uses `Shortener` too, so this module imports neither PyTorch nor transformers.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from threading import Lock
 from typing import Any
 
-from jouleroute.backbones.packing import Tokens
-from jouleroute.backbones.parts import Parts
-from jouleroute.backbones.shortening import Shortener
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
 
@@ -17,6 +18,65 @@ _USUAL_LIMIT = 512
 _WORD_START = "▁"  # SentencePiece puts it before a word, even an unknown one
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """One input. `ids` leaves out the `shared` leading tokens that a cached prefix supplies."""
+
+    ids: list[int]
+    span: tuple[int, int]  # the part of `ids` that mean pooling covers
+    truncated: bool
+    shared: int = 0
+    types: list[int] | None = None  # None where every token has type 0, as in a single text
+    empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
+
+
+@dataclass(frozen=True)
+class Shortener:
+    """Drops what lies far past the token limit, which a tokenizer would hold in memory whole.
+
+    The shorter text is cut to the same tokens as the whole one.
+    """
+
+    tokens: Callable[[str], Any]  # all of a text's own: an Encoding, or a slow tokenizer's list
+    limit: int
+    side: str  # the end that the tokenizer cuts off
+
+    def __call__(self, text: Text) -> Text:
+        return self.single(text) if isinstance(text, str) else self.pair(text)
+
+    def single(self, text: str) -> str:
+        size = max(16 * self.limit, 1024)
+        while size < len(text):
+            part = text[:size] if self.side == "right" else text[-size:]
+            # Twice the limit, since the tokens near the break may not be the whole text's.
+            if len(self.tokens(part)) > 2 * self.limit:
+                return part
+            size *= 4
+        return text
+
+    def pair(self, pair: tuple[str, str]) -> tuple[str, str]:
+        # A fast tokenizer joins every piece of one side's overflow to every piece of the other's,
+        # which for two long documents exhausts the memory.
+        limit = self.limit
+        if max(map(len, pair)) <= 8 * limit:
+            return pair
+        parts = self.single(pair[0]), self.single(pair[1])
+        if min(len(self.tokens(part)) for part in parts) <= 2 * limit:
+            return parts
+        # The longer side must stay the longer, since it is the one that gets an odd token.
+        first, second = map(self.tokens, pair)
+        kept = (4 * limit, 2 * limit) if len(first) > len(second) else (2 * limit, 4 * limit)
+        return self.within(pair[0], first, kept[0]), self.within(pair[1], second, kept[1])
+
+    def within(self, text: str, encoding: Any, tokens: int) -> str:
+        """The part of `text` that holds so many of its tokens, at the end that is kept."""
+        if len(encoding) <= tokens:
+            return text
+        if self.side == "left":
+            return text[encoding.offsets[-tokens - 1][1] :]
+        return text[: encoding.offsets[tokens][0]]
+
+
 def call(tokenizer: Any, *texts: Sequence[str], limit: int | None = None, **options: Any) -> Any:
     """The tokenizer's own answer for a list of texts, or for two lists that are pairs."""
     options |= {"truncation": limit is not None, "max_length": limit, "verbose": False}
@@ -24,9 +84,9 @@ def call(tokenizer: Any, *texts: Sequence[str], limit: int | None = None, **opti
         return tokenizer(*map(list, texts), return_attention_mask=False, **options)
 
 
-def token_limit(model: Any, tokenizer: Any, parts: Parts, max_tokens: int) -> int:
+def token_limit(model: Any, tokenizer: Any, position_table: Any, max_tokens: int) -> int:
     """The fewest tokens that the user, the model's positions and its tokenizer allow."""
-    skipped = parts.positions.padding_idx if parts.positions else None
+    skipped = position_table.padding_idx if position_table else None
     positions = model.config.max_position_embeddings - (0 if skipped is None else skipped + 1)
     limit = int(min(max_tokens, positions, tokenizer.model_max_length))
     if limit <= (added := tokenizer.num_special_tokens_to_add()):

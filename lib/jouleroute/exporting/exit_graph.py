@@ -13,10 +13,9 @@ import torch.nn.functional as F
 
 from jouleroute.backbones.encoder import Encoder
 from jouleroute.backbones.loading import Model
-from jouleroute.backbones.onnx_graph import Graph
-from jouleroute.backbones.traced_rows import TracedRows
-from jouleroute.backbones.tracing import Value
+from jouleroute.backbones.tracing import Graph, Value
 from jouleroute.exits.gates import RULES, Gate
+from jouleroute.exporting.traced_rows import TracedRows
 from jouleroute.models.heads import Heads
 
 MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three

@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers
 
 from jouleroute.backbones.sessions import Encoded
-from jouleroute.backbones.shortening import Shortener
+from jouleroute.backbones.tokenizing import Shortener
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text, clean
 

@@ -23,8 +23,9 @@ from jouleroute.backbones.encoder import Encoder
 from jouleroute.backbones.forward import Live
 from jouleroute.backbones.linear import Layer
 from jouleroute.backbones.loading import Model, load_model, load_transformers, load_unmerged
-from jouleroute.backbones.packing import Tokens, cut
+from jouleroute.backbones.packing import cut
 from jouleroute.backbones.sources import ModelSpec
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import atomically, content_hash, write_json
@@ -211,8 +212,8 @@ class Trainee:
         self, recipe: Recipe, inputs: list[Tokens], labels: Tensor, loss: Loss, checkpoints: Path
     ) -> tuple[str, Path]:
         """The history once this has been learnt, and the checkpoint that is named after it."""
-        lesson = [asdict(recipe), _named(loss), [row.ids for row in inputs], labels.tolist()]
-        history = content_hash([self.history, *lesson])
+        learnt = [asdict(recipe), _named(loss), [row.ids for row in inputs], labels.tolist()]
+        history = content_hash([self.history, *learnt])
         return history, checkpoints / f"{loss.__name__}-{history[:16]}.safetensors"
 
     def _backward(

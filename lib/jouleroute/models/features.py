@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from jouleroute.backbones.forward import compute
 from jouleroute.backbones.loading import Model
-from jouleroute.backbones.packing import Tokens
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.files import atomically, cache_folder, content_hash, file_hash
 from jouleroute.text import Text
 

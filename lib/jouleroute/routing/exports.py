@@ -58,11 +58,12 @@ def trace(
 ) -> tuple[Any, str, GraphEngine]:
     """A float32 router's ONNX model, its tokenizer as JSON, and an engine that runs those two."""
     from jouleroute.backbones.linear import arithmetic
+    from jouleroute.backbones.tracing import Graph
     from jouleroute.exporting import exit_graph
 
     model, heads, int8 = router.engine.model, router.engine.heads, precision == "int8"
     assert model and heads
-    tokenizer, blank = exporting.portable_tokenizer(model.backbone), exit_graph.Graph(int8, int8)
+    tokenizer, blank = exporting.portable_tokenizer(model.backbone), Graph(int8, int8)
     graph = exit_graph.trace(model, heads, gate, blank, len(router.classes), pairs)
     exporting.require_one_file(graph, int8)
     about = (exporting.encoder(tokenizer), arithmetic(precision, "cpu"), heads.layers)

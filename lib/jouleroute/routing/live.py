@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from jouleroute.backbones import sources
 from jouleroute.backbones.forward import Live, windows
 from jouleroute.backbones.loading import Model, has_fingerprint, load_model
-from jouleroute.backbones.packing import Tokens
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
 from jouleroute.backbones.sources import ModelSpec
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.devices import FORKED, choose_device, forked_from_gpu
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import FULL_DEPTH, Gate
@@ -235,11 +235,12 @@ def _runs_as_graph(model: Model, heads: Heads, gate: Gate) -> bool:
 
 
 def _int8_graph(model: Model, heads: Heads, gate: Gate | None, classes: int) -> bytes:
+    from jouleroute.backbones.tracing import Graph
     from jouleroute.exporting import exit_graph
 
     # An export rounds the embeddings too. Heads with no `shares` are the replications' or an
     # earlier release's, whose stored int8 counts hold only for float32 embeddings.
-    graph = exit_graph.Graph(int8=True, int8_tables=heads.shares is not None)
+    graph = Graph(int8=True, int8_tables=heads.shares is not None)
     return exit_graph.trace(model, heads, gate, graph, classes, pairs=True).SerializeToString()
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jouleroute.backbones.attention import Attention
-from jouleroute.backbones.onnx_graph import Graph
-from jouleroute.backbones.tracing import Value
+from jouleroute.backbones.encoder import Attention
+from jouleroute.backbones.tracing import Graph, Value
 
 # Softmax sums eight keys at a time. With a multiple of eight, more padding adds only zeros and a
 # row's sum keeps every bit. That matters in int8, where a last bit can change a rounding.
