@@ -42,6 +42,15 @@ def test_a_head_is_within_half_a_point_of_scikit_learn_at_any_share(shares):
         assert (answers(fitted, x) == y).mean() > theirs.score(x, y) - 0.005
 
 
+def test_one_rare_tuning_row_does_not_choose_the_penalty():
+    train, (x, y) = blobs(1200, [0.99, 0.01], 1), blobs(2000, [0.99, 0.01], 2)
+    usual = make_pipeline(StandardScaler(), LogisticRegression(tol=1e-6, max_iter=999)).fit(*train)
+    sure = x[(y == 0) & (usual.predict_proba(x)[:, 0] > 0.9999)][:200]
+    tune = sure, np.arange(200) == 0  # an ordinary text under the rare label
+    (fitted,) = logistic.fit(train, (tune[0], tune[1].astype(int)), 2, [0])
+    assert answers(fitted, x).sum() >= usual.predict(x).sum() - 1 > 3
+
+
 def test_balanced_weights_find_more_of_a_rare_class():
     train, tune, (x, y) = (blobs(3000, [0.98, 0.02], seed) for seed in (1, 2, 3))
     plain, even = (logistic.fit(train, tune, 2, [0], balanced)[0] for balanced in (False, True))

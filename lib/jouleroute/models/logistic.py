@@ -9,6 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 STRENGTHS = np.logspace(-3, 1, 9)  # scikit-learn's C, from the strongest penalty to the weakest
+USUAL = 6  # the position of its default, 1
+EVIDENCE = 1.2  # standard errors to leave that default: more than any one row can give
 UNSEEN_BIAS = -30.0  # so that a class with no training row is never the answer
 Labelled = tuple[np.ndarray, np.ndarray]  # features as (rows, width), and their classes
 
@@ -24,9 +26,9 @@ def fit(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each seed, a weight (classes, width) and a bias, on the features as they are given.
 
-    The penalty is the one with the least squared error in its probabilities on `tune`. Log loss
-    would let one confident mistake choose. A converged fit is the same from any start, so a seed
-    draws what is left to chance: how much each tuning row counts in that choice.
+    The penalty is the usual one, unless another has clearly less squared error in its probabilities
+    on `tune`. A converged fit is the same from any start, so a seed draws what is left to chance:
+    how much each tuning row counts in that choice.
     """
     (x, labels), (tune_x, tune_labels) = train, tune
     mean, spread = x.mean(0), x.std(0)
@@ -51,4 +53,11 @@ def fit(
         gaps[np.arange(len(gaps)), tune_labels] -= 1
         fits.append((weight, bias))
         errors.append(np.square(gaps).sum(1) * tune_weights)
-    return [fits[best] for best in (draws @ np.array(errors).T).argmin(1)]
+    return [fits[_best((errors[USUAL] - np.array(errors)) * draw)] for draw in draws]
+
+
+def _best(gains: np.ndarray) -> int:
+    """`gains` is (penalties, rows): each row's error under the usual penalty, less this one's."""
+    total = gains.sum(1)
+    clear = total > EVIDENCE * np.sqrt(gains.shape[1]) * gains.std(1)
+    return int(np.where(clear, total, 0).argmax()) if clear.any() else USUAL
