@@ -14,7 +14,7 @@ import pytest
 
 from jouleroute.energy.logs import read_log
 from jouleroute.energy.meters import find_meter
-from jouleroute.energy.powermetrics_log import align
+from jouleroute.energy.powermetrics import align
 from jouleroute.errors import JouleRouteError
 from standins import World
 from standins.powermetrics import (

@@ -59,7 +59,7 @@ class Run:
             stdout=self.terminal,
             stderr=self.terminal,
             start_new_session=True,
-            env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), "TMPDIR": str(folder)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(folder)},
         )
 
     def shown(self):

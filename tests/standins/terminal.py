@@ -14,7 +14,7 @@ import termios
 import time
 from pathlib import Path
 
-from jouleroute.energy import sudo
+from jouleroute.energy import sampler
 from jouleroute.energy.meters import find_meter, permission
 from jouleroute.errors import JouleRouteError
 from standins import World
@@ -24,8 +24,8 @@ def command(folder: Path, settings: dict) -> None:
     if os.isatty(0):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     World(folder, real_time=True, **settings["world"]).install()
-    sudo.PROMPT_SECONDS = settings.get("prompt_seconds", 120)
-    sudo.RENEW_SECONDS = settings.get("renew_seconds", 120)
+    sampler.PROMPT_SECONDS = settings.get("prompt_seconds", 120)
+    sampler.RENEW_SECONDS = settings.get("renew_seconds", 120)
     with permission(settings.get("wanted", "auto"), "cpu"):
         (folder / "permitted").touch()
         while (folder / "long-work").exists():
@@ -35,7 +35,7 @@ def command(folder: Path, settings: dict) -> None:
 
 
 def kernel(folder: Path, settings: dict) -> None:
-    sudo.IS_ROOT = False
+    sampler.IS_ROOT = False
     meter, why = find_meter("auto", "cpu")
     if meter:
         with meter.record(folder / "log"):

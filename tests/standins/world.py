@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from jouleroute.energy import clock, nvml, powermetrics, rapl, sampler, sudo
+from jouleroute.energy import clock, nvml, powermetrics, rapl, sampler
 from standins.nvml import STEP, UUID, Nvml
 from standins.powercap import LAPTOP, Powercap
 from standins.powermetrics import MOMENT
@@ -75,7 +75,7 @@ class World:
         program = "powermetrics" if self.meter == "powermetrics" else "no-powermetrics"
         patches = [
             mock.patch.dict(os.environ, PATH=path),
-            mock.patch.object(sudo, "IS_ROOT", False),
+            mock.patch.object(sampler, "IS_ROOT", False),
             mock.patch.object(sampler, "PATIENCE", 120.0),
             mock.patch.object(powermetrics, "PROGRAM", program),
             mock.patch.object(rapl, "POWERCAP", self.folder / "powercap" / "intel-rapl"),

@@ -63,8 +63,8 @@ def poll(
         sample(read)
 
 
-def header_of(text: str, path: Path) -> dict[str, Any] | None:
-    """The header, if `text` is a log in this format."""
+def header_of(text: str, meter: str, path: Path) -> dict[str, Any] | None:
+    """The header, if `text` is this meter's log in this format."""
     try:
         header = json.loads(text.partition("\n")[0])
     except ValueError:
@@ -72,7 +72,7 @@ def header_of(text: str, path: Path) -> dict[str, Any] | None:
     if not isinstance(header, dict) or "meter" not in header:
         return None
     require_format(header, FORMAT, path)
-    return header
+    return header if header["meter"] == meter else None
 
 
 def gaps(

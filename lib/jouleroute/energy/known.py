@@ -1,17 +1,14 @@
-"""The meters that there are, in order of preference. A new one is a file, and a row here.
-
-The file gives:
-
-- `TITLE`, its name in a sentence, and `NEEDS`, the machine that has one;
-- `DEVICES`, the kinds of device whose work it covers;
-- `find(device)`, which returns a `Meter` or raises, saying what is wrong and how to mend it;
-- `read(text, path)`, which returns a `PowerLog`, or None if the log is another meter's.
-"""
+"""The meters that there are."""
 
 from types import ModuleType
 
 from jouleroute.energy import nvml, powermetrics, rapl
 
+# In order of preference. Each meter's file gives:
+# - `TITLE`, its name in a sentence, and `NEEDS`, the machine that has one;
+# - `DEVICES`, the kinds of device whose work it covers;
+# - `find(device)`, which returns a `Meter` or raises, saying what is wrong and how to mend it;
+# - `read(text, path)`, which returns a `PowerLog`, or None if the log is another meter's.
 METERS: dict[str, ModuleType] = {"powermetrics": powermetrics, "rapl": rapl, "nvml": nvml}
 
 

@@ -7,10 +7,8 @@ from jouleroute.energy.known import METERS, either
 from jouleroute.energy.power_log import CPU_STUCK, PowerLog
 from jouleroute.errors import JouleRouteError
 
-__all__ = ["PowerLog", "read_log"]
 
-
-class Silent(JouleRouteError):
+class NoEnergy(JouleRouteError):
     """The log is sound, but holds no energy."""
 
 
@@ -25,18 +23,13 @@ def read_log(path: Path) -> PowerLog:
     if not text.strip():
         raise JouleRouteError(f"{path} is empty: the meter wrote no sample.")
     try:
-        log = _parse(text, path)
+        log = next(filter(None, (meter.read(text, path) for meter in METERS.values())), None)
     except (ValueError, LookupError, TypeError, OverflowError) as error:
         raise JouleRouteError(f"{path} is damaged: {error}") from None
+    if log is None:
+        raise JouleRouteError(f"{path} is not a {either([m.TITLE for m in METERS.values()])} log.")
     if not log.energy.any():
-        raise Silent(f"{path} is all zero: the meter reported no power in any sample.")
+        raise NoEnergy(f"{path} is all zero: the meter reported no power in any sample.")
     if log.cpu_watts is not None and not log.cpu_watts.any():
         warnings.warn(f"{path}: {CPU_STUCK}", stacklevel=2)
     return log
-
-
-def _parse(text: str, path: Path) -> PowerLog:
-    for meter in METERS.values():
-        if log := meter.read(text, path):
-            return log
-    raise JouleRouteError(f"{path} is not a {either([m.TITLE for m in METERS.values()])} log.")

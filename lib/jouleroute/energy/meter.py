@@ -1,4 +1,4 @@
-"""What the file of each meter hands to the rest of the library."""
+"""What every meter gives: a `Meter` that records a log, and the `PowerLog` read from one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager

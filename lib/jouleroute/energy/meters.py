@@ -1,4 +1,4 @@
-"""Find the meter that covers a device, and get permission to use it."""
+"""Find the meter that covers a device, get permission to use it, and read any meter's log."""
 
 import os
 import re
@@ -11,14 +11,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jouleroute.energy import clock, sampler, sudo
+from jouleroute.energy import clock, sampler
 from jouleroute.energy.known import METERS, covers, either
-from jouleroute.energy.logs import Silent, read_log
+from jouleroute.energy.logs import NoEnergy, read_log
 from jouleroute.energy.meter import Meter
 from jouleroute.energy.power_log import PowerLog
 from jouleroute.errors import JouleRouteError
 
-__all__ = ["Meter", "check_name", "find_meter", "permission"]
 # Seconds. The long one is for a chip that publishes its energy only every few seconds.
 SHORT_TRIAL, LONG_TRIAL = 0.3, 8.0
 
@@ -46,7 +45,7 @@ def permission(wanted: str, device: str) -> Iterator[None]:
     check_name(wanted)
     with ExitStack() as stack:
         if command := _authorise(wanted, device):
-            stack.enter_context(sudo.remembered())
+            stack.enter_context(sampler.keep_password())
             stack.enter_context(sampler.serve(command))
         if shutil.which("caffeinate"):
             # A Mac left alone falls asleep, which lets the password lapse and ruins a capture.
@@ -61,7 +60,7 @@ def permission(wanted: str, device: str) -> Iterator[None]:
 
 def _authorise(wanted: str, device: str) -> list[str] | None:
     """The sampler's command, if it needs sudo and this terminal may now run it."""
-    if wanted == "none" or sudo.IS_ROOT:
+    if wanted == "none" or sampler.IS_ROOT:
         return None
     try:
         meter = _locate(wanted, device)
@@ -70,10 +69,10 @@ def _authorise(wanted: str, device: str) -> list[str] | None:
     try:
         if meter.root_command:
             _trial(meter, 0)
-    except Silent:
+    except NoEnergy:
         pass  # It ran, and a longer trial may yet show power.
     except JouleRouteError as error:
-        if not (isinstance(error, sudo.NotPermitted) and sudo.ask()):
+        if not (isinstance(error, sampler.NotPermitted) and sampler.ask_password()):
             return None
     return meter.root_command
 
@@ -100,7 +99,7 @@ def _locate(wanted: str, device: str) -> Meter:
 def _try_out(meter: Meter) -> Meter:
     """The meter with the step that it really has. One can be present and yet read nothing."""
     log = None
-    with suppress(Silent):
+    with suppress(NoEnergy):
         log = _trial(meter, SHORT_TRIAL)
     if not (log and log.step):
         log = _trial(meter, LONG_TRIAL)
@@ -122,8 +121,8 @@ def _trial(meter: Meter, seconds: float) -> PowerLog:
             with meter.record(path):
                 clock.sleep(seconds)
             return read_log(path)
-        except sudo.NotPermitted:
-            raise sudo.NotPermitted(
+        except sampler.NotPermitted:
+            raise sampler.NotPermitted(
                 f"The {meter.name} sampler needs root, and sudo wants a password for that. For "
                 "joules, start `jouleroute run` in a terminal, which asks once; "
                 f"{meter.without_password}."
@@ -131,5 +130,5 @@ def _trial(meter: Meter, seconds: float) -> PowerLog:
         except (JouleRouteError, OSError) as error:
             # These words are published in the report, so the machine's paths stay out.
             cause = str(error).replace(str(path), f"A trial log from {meter.name}")
-            kind = Silent if isinstance(error, Silent) else JouleRouteError
+            kind = NoEnergy if isinstance(error, NoEnergy) else JouleRouteError
             raise kind(re.sub(r"(?<![\w`])/[^:'\"]*/", "", cause)) from None

@@ -35,13 +35,12 @@ _MIG = "NVML cannot meter a MIG slice. For joules, run on a whole GPU."
 
 
 def find(device: str) -> Meter:
-    record = partial(poll, device)
     return Meter(
         "nvml",
         INTERVAL,
         ".log",
         COVERS,
-        record,
+        partial(poll, device),
         shortest_window=SHORTEST_WINDOW,
         cool_down=COOL_DOWN,
         read_every=COUNTER_EVERY,
@@ -141,8 +140,7 @@ def _readers(pynvml: Any, gpu: Any) -> dict[str, Callable[[], int]]:
 
 
 def read(text: str, path: Path) -> PowerLog | None:
-    header = counters.header_of(text, path)
-    if not header or header["meter"] != "nvml":
+    if not (header := counters.header_of(text, "nvml", path)):
         return None
     stamps, values = counters.readings(text, header, path, sparse=header["format"] >= 3)
     log = _column(header, stamps, values, path, 0, header["unit"], float(header["lag"]))

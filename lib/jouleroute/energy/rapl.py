@@ -3,10 +3,9 @@
 import os
 import sys
 import warnings
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,11 +35,21 @@ def find(device: str) -> Meter:
         zones = find_zones()
     except (OSError, ValueError):
         raise JouleRouteError("This machine's RAPL zones cannot be read.") from None
+    names, files = [zone.name for zone in zones], [zone.counter for zone in zones]
+    header = counters.header_line("rapl", "uJ", names, wraps_at=[zone.wraps_at for zone in zones])
+    covers = (
+        f"RAPL reports the processor's own energy counters ({', '.join(dict.fromkeys(names))}), "
+        "other programs included. It is not wall power."
+    )
     if readable(zones):
-        return Meter("rapl", INTERVAL, ".log", covers(zones), partial(poll, zones))
-    root = command(zones)
+        read_all = partial(rapl_sampler.read, files)
+        poll = partial(counters.poll, header=header, read=read_all, interval=INTERVAL)
+        return Meter("rapl", INTERVAL, ".log", covers, poll)
+    # Isolated, without site packages, and leaving no root-owned bytecode behind.
+    python = [sys.executable, "-I", "-S", "-B"]
+    root = [*python, rapl_sampler.__file__, str(INTERVAL), header.strip(), *map(str, files)]
     record = partial(sampler.record, root, progress)
-    return Meter("rapl", INTERVAL, ".log", covers(zones), record, root, WITHOUT_PASSWORD)
+    return Meter("rapl", INTERVAL, ".log", covers, record, root, WITHOUT_PASSWORD)
 
 
 def find_zones() -> list[Zone]:
@@ -63,28 +72,8 @@ def find_zones() -> list[Zone]:
     raise JouleRouteError("This machine has no RAPL counters; virtual machines seldom do.")
 
 
-def covers(zones: list[Zone]) -> str:
-    names = ", ".join(dict.fromkeys(zone.name for zone in zones))
-    return (
-        f"RAPL reports the processor's own energy counters ({names}), other programs included. "
-        "It is not wall power."
-    )
-
-
 def readable(zones: list[Zone]) -> bool:
     return all(os.access(zone.counter, os.R_OK) for zone in zones)
-
-
-def poll(zones: list[Zone], path: Path) -> AbstractContextManager[object]:
-    files = [zone.counter for zone in zones]
-    return counters.poll(path, _header(zones), lambda: rapl_sampler.read(files), INTERVAL)
-
-
-def command(zones: list[Zone]) -> list[str]:
-    # Isolated, without site packages, and leaving no root-owned bytecode behind.
-    python = [sys.executable, "-I", "-S", "-B"]
-    files = [str(zone.counter) for zone in zones]
-    return [*python, rapl_sampler.__file__, str(INTERVAL), _header(zones).strip(), *files]
 
 
 def progress(tail: bytes) -> tuple[int, float] | None:
@@ -95,20 +84,11 @@ def progress(tail: bytes) -> tuple[int, float] | None:
     return len(tail) - len(lines[-1]), float(lines[-2].partition(b",")[0])
 
 
-def _header(zones: list[Zone]) -> str:
-    names, ranges = [zone.name for zone in zones], [zone.wraps_at for zone in zones]
-    return counters.header_line("rapl", "uJ", names, wraps_at=ranges)
-
-
 def read(text: str, path: Path) -> PowerLog | None:
-    header = counters.header_of(text, path)
-    if not header or header["meter"] != "rapl":
-        return None
-    return parse(header, *counters.readings(text, header, path), path)
-
-
-def parse(header: dict[str, Any], stamps: np.ndarray, values: np.ndarray, path: Path) -> PowerLog:
     """A counter that falls has wrapped if the chip could draw that much, or else was reset."""
+    if not (header := counters.header_of(text, "rapl", path)):
+        return None
+    stamps, values = counters.readings(text, header, path)
     names, elapsed = header["columns"], np.diff(stamps)
     steps = np.diff(values, axis=0)
     fell = steps < 0

@@ -1,4 +1,4 @@
-"""Run a sampler as root, and copy its output into a log that the user owns.
+"""Run a sampler as root: ask for the password once, and copy its output into the user's log.
 
 The sampler writes to a pipe, never to a file. A user may be unable to signal a root process,
 but can always close its pipe, and so does the death of the process that holds it.
@@ -9,8 +9,10 @@ so it asks the terminal's process, over a private socket, to run the sampler for
 
 import json
 import os
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -19,9 +21,18 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Client, Connection, Pipe, wait
 from pathlib import Path
 
-from jouleroute.energy import clock, sudo
+from jouleroute.devices import NEEDS_WSL
+from jouleroute.energy import clock
 from jouleroute.errors import JouleRouteError
 
+try:
+    import termios
+except ImportError:
+    raise JouleRouteError(NEEDS_WSL) from None
+
+IS_ROOT = os.geteuid() == 0
+PROMPT_SECONDS = 60.0
+RENEW_SECONDS = 50.0  # sudo forgets after 5 minutes by default, and after 1 on strict machines.
 SOCKET_VARIABLE = "JOULEROUTE_SAMPLER_SOCKET"
 PATIENCE = 20.0  # Real seconds to wait for a sampler that has gone quiet, or will not stop.
 _TAIL = 1 << 18  # Bytes: several samples of the largest chip.
@@ -29,6 +40,78 @@ _NOISE = ("underflow occured", "proc_pid")  # Healthy runs of powermetrics print
 
 # From the end of a log: where its whole samples stop, and the Unix time that they reach.
 Progress = Callable[[bytes], tuple[int, float] | None]
+
+
+class NotPermitted(JouleRouteError):
+    """The sampler needs root, and sudo would not start it without a password."""
+
+
+def as_root(command: list[str]) -> list[str]:
+    """The command line that runs `command` as root, or fails at once instead of prompting."""
+    if IS_ROOT:
+        return command
+    if not shutil.which("sudo"):
+        raise JouleRouteError("Its sampler needs root, and this machine has no sudo.")
+    return ["sudo", "-n", *command]
+
+
+def ask_password(cancelled: threading.Event | None = None) -> bool:
+    """Let sudo prompt on our terminal, if we have one and for a limited time. True if accepted."""
+    cancelled = cancelled or threading.Event()
+    try:
+        terminal = open("/dev/tty", "rb", buffering=0)  # noqa: SIM115
+    except OSError:
+        return False
+    with terminal:
+        if os.tcgetpgrp(terminal.fileno()) != os.getpgrp():
+            return False  # A background job that reads the terminal is suspended.
+        print(
+            "The energy meter needs root, so sudo will ask for your password. Only the meter's "
+            f"sampler runs as root. The prompt lapses in {PROMPT_SECONDS:.0f} seconds.",
+            file=sys.stderr,
+            flush=True,
+        )
+        settings = termios.tcgetattr(terminal)
+        prompt = subprocess.Popen(["sudo", "-v"], stdin=terminal, stdout=subprocess.DEVNULL)
+        deadline = time.monotonic() + PROMPT_SECONDS
+        try:
+            while prompt.poll() is None and time.monotonic() < deadline:
+                if cancelled.wait(0.05):
+                    break
+        finally:
+            if prompt.poll() is None:
+                for end in (prompt.terminate, prompt.kill):
+                    with suppress(PermissionError, subprocess.TimeoutExpired):
+                        end()
+                        prompt.wait(2)
+                # Echo comes back, and half a password is not left for the shell to read.
+                termios.tcsetattr(terminal, termios.TCSAFLUSH, settings)
+        return prompt.returncode == 0
+
+
+@contextmanager
+def keep_password() -> Iterator[None]:
+    """Renew this terminal's cached password, if it has one, until the block ends."""
+    done = threading.Event()
+
+    def keep_renewing() -> None:
+        held = _renew()
+        while held and not done.wait(RENEW_SECONDS):
+            # It lapses only if the machine slept, and then someone has just woken it.
+            held = _renew() or ask_password(done)
+
+    thread = threading.Thread(target=keep_renewing, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(5)
+
+
+def _renew() -> bool:
+    renewal = subprocess.run(["sudo", "-n", "-v"], stdin=subprocess.DEVNULL, capture_output=True)
+    return renewal.returncode == 0
 
 
 @contextmanager
@@ -52,7 +135,7 @@ def _connect(command: list[str]) -> Connection:
     if address := os.environ.get(SOCKET_VARIABLE):
         with suppress(OSError):
             return Client(address, "AF_UNIX")
-    command = sudo.as_root(command)
+    command = as_root(command)
     ours, theirs = Pipe()
     threading.Thread(target=_copy, args=(command, theirs), daemon=True).start()
     return ours
@@ -80,7 +163,7 @@ def _why_ended(copier: Connection, path: Path) -> JouleRouteError:
         complaint = "the command that started it has ended"
     # Whatever the system's language, sudo and sudo-rs sign their refusals.
     if complaint.startswith("sudo") and not path.stat().st_size:
-        return sudo.NotPermitted(complaint)
+        return NotPermitted(complaint)
     return JouleRouteError(f"The meter's sampler stopped early: {complaint.rstrip('.')}.")
 
 
@@ -138,7 +221,7 @@ def _copy(command: list[str], recorder: Connection, *closing: socket.socket) -> 
 @contextmanager
 def serve(command: list[str]) -> Iterator[None]:
     """Run `command`, and no other, as root for any child process that records in the block."""
-    command = sudo.as_root(command)
+    command = as_root(command)
     closing, closer = socket.socketpair()
     copiers: list[threading.Thread] = []
 
