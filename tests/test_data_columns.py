@@ -13,8 +13,8 @@ import pytest
 from jouleroute.cli import main
 from jouleroute.data import usable
 from jouleroute.data.columns import Wanted
-from jouleroute.data.own import load
 from jouleroute.errors import JouleRouteError
+from own_data import load
 from tiny import word
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

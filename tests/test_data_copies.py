@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from jouleroute.data.own import load
 from jouleroute.data.splitting import split
 from jouleroute.exits.selection import RISK, Certificate
+from own_data import load
 from tiny import word
 
 TOLERANCE = 0.1

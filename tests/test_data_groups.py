@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from jouleroute import JouleRouteError
-from jouleroute.data.own import load
 from jouleroute.data.splitting import groups_of, one_of_each
+from own_data import load
 from tiny import word
 
 

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from jouleroute.data.own import describe, load
+from jouleroute.data.own import describe
 from jouleroute.errors import JouleRouteError
+from own_data import load
 from tiny import word
 
 OUTPUTS = ["LABEL_0", "LABEL_1"]

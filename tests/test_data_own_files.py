@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 from jouleroute.data import limits
-from jouleroute.data.own import load
 from jouleroute.errors import JouleRouteError
+from own_data import load
 from tiny import word
 
 TEXTS = ["café “ok”", "one, two; three", '"No", he said', "two\nlines", "NA", "null", "007"]

@@ -6,8 +6,8 @@ import datasets
 import pytest
 
 from jouleroute import network
-from jouleroute.data import own
 from jouleroute.errors import JouleRouteError
+from own_data import load
 from tiny import word
 
 
@@ -69,7 +69,7 @@ def test_class_names_and_the_first_labelled_test_split(monkeypatch, test_labels,
     }
     available = {("owner/mail", "en"): splits}
     monkeypatch.setattr(datasets, "load_dataset", lambda *name: available[name])
-    task = own.load("owner/mail:en")
+    task = load("owner/mail:en")
     rows = task.splits["report"]
     assert rows.texts == [f"{report} a", f"{report} b"]
     assert [task.classes[label] for label in rows.labels] == ["ham", "spam"]

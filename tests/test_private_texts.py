@@ -3,8 +3,8 @@
 import pytest
 
 import tiny
-from jouleroute.data.own import load
 from notebooks import execute
+from own_data import load
 
 ROWS = [(f"zebra {tiny.word(number)}", ("sales", "returns")[number % 2]) for number in range(60)]
 LINES = [f"{text},{label}" for text, label in ROWS]

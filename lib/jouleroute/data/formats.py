@@ -13,7 +13,7 @@ from typing import IO, Any
 from jouleroute import network
 from jouleroute.data import delimited, limits
 from jouleroute.data.columns import Wanted
-from jouleroute.data.lines import Decoder
+from jouleroute.data.lines import BOM, Decoder
 from jouleroute.data.table import Table, about, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
@@ -94,7 +94,7 @@ def from_bytes(
     """The content decides the format where it can, since exports are often misnamed."""
     suffix = path.suffix.lower()
     if data.startswith(_ZIP) and suffix != ".zip" and (suffix == ".xlsx" or b"xl/workbook" in data):
-        from jouleroute.data import workbook
+        from jouleroute.data import workbook  # openpyxl is slow to import
 
         return workbook.read(path, part, wanted, data)
     if data.startswith((_ZIP, *_PACKED)):
@@ -109,7 +109,7 @@ def from_bytes(
     lines = _without_fence(decoder.lines(data))
     if re.search("[\x01-\x06]", "".join(lines[:1])):
         raise JouleRouteError("It is not text. Save the table as CSV or xlsx.")
-    decoder.say_guess(lines)
+    decoder.warn_of_guess(lines)
     return replace(_from_lines(lines, suffix, wanted), encoding=decoder.name)
 
 
@@ -140,14 +140,16 @@ def is_table(head: bytes, path: Path, wanted: Wanted, encoding: str | None) -> b
     """Whether what starts with `head` is anything but a text on each line."""
     if path.suffix.lower() in _FILES or head.startswith((_ZIP, _PARQUET, *_PACKED, *_UNREAD)):
         return True
-    *lines, rest = Decoder(head, encoding).lines(head, final=False)
-    start = "".join([*lines[:5], rest])
+    decoder = Decoder(head, encoding)
+    lines = decoder.lines(head, final=False)
+    start = "".join([*lines[:5], decoder.unfinished.lstrip(BOM)])
     return bool(
         _JSON_START.match(start) or _FASTTEXT.match(start) or delimited.headed(lines, wanted, False)
     )
 
 
 def _unpacked(data: bytes, path: Path, member: str | None) -> tuple[bytes, Path]:
+    """The file inside, and its name. `fsspec.open` goes by a name, which standard input lacks."""
     from fsspec.compression import compr
 
     try:
@@ -184,7 +186,7 @@ def _from_folder(folder: Path, encoding: str | None) -> Table:
             decoder = Decoder(data := path.read_bytes(), encoding)
             texts.append("\n".join(decoder.lines(data)))
         if decoder.name not in encodings:
-            decoder.say_guess(texts[-1:])
+            decoder.warn_of_guess(texts[-1:])
             encodings.add(decoder.name)
     cells = texts, [path.parent.name for path in files]
     return Table(["text", "label"], cells.__getitem__, encoding=", ".join(sorted(encodings)))
@@ -200,7 +202,7 @@ def _without_fence(lines: list[str]) -> list[str]:
     filled = [i for i, line in enumerate(lines) if line.strip()]
     if filled and lines[filled[0]].startswith("```") and lines[filled[-1]].strip() == "```":
         return [""] * (filled[0] + 1) + lines[filled[0] + 1 : filled[-1]]
-    return lines if lines[-1] else lines[:-1]
+    return lines
 
 
 def _from_json(text: str) -> Table:

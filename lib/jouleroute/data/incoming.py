@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from jouleroute.data import columns, doubts, formats, lines, spills
+from jouleroute.data import checks, columns, formats, lines
 from jouleroute.data.table import Table, about
 from jouleroute.text import Text, clean
 
@@ -31,12 +31,12 @@ def batches(
     named = text_column or (pair_column and not wanted.without("pair"))
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     with about(path or "The input"):
-        if path and (path.is_dir() or not path.exists()):  # It may name a sheet.
-            yield from _rows(formats.from_file(path, wanted, encoding), wanted, size)
+        if named or (path and (path.is_dir() or not path.exists())):  # It may name a sheet.
+            yield from _rows(_table(source, wanted, encoding), wanted, size)
             return
         with path.open("rb") if path else nullcontext(cast(BinaryIO, source)) as file:
             head, path = lines.first_chunk(file), path or Path("input")
-            if named or formats.is_table(head, path, wanted, encoding):
+            if formats.is_table(head, path, wanted, encoding):
                 data = formats.read_within_limit(file, head)
                 yield from _rows(formats.from_bytes(data, path, wanted, encoding), wanted, size)
                 return
@@ -59,14 +59,16 @@ def read_all(
     text, pair, encoding = map(options.get, ("text_column", "pair_column", "encoding"))
     wanted = columns.Wanted(text, "none", pair, every_row=True, group=group_column)
     with about(source if isinstance(source, str | Path) else "The input"):
-        if isinstance(source, str | Path):
-            table = formats.from_file(source, wanted, encoding)
-        else:
-            data = formats.read_within_limit(source)
-            table = formats.from_bytes(data, Path("input"), wanted, encoding)
+        table = _table(source, wanted, encoding)
         found = columns.find(table, wanted)
         texts = _texts(table, wanted, found)
         return texts, [""] * len(texts) if found.group is None else table.texts(found.group)
+
+
+def _table(source: str | Path | BinaryIO, wanted: columns.Wanted, encoding: str | None) -> Table:
+    if isinstance(source, str | Path):
+        return formats.from_file(source, wanted, encoding)
+    return formats.from_bytes(formats.read_within_limit(source), Path("input"), wanted, encoding)
 
 
 def _rows(table: Table, wanted: columns.Wanted, size: int) -> Iterator[list[Text]]:
@@ -75,7 +77,7 @@ def _rows(table: Table, wanted: columns.Wanted, size: int) -> Iterator[list[Text
 
 
 def _texts(table: Table, wanted: columns.Wanted, found: columns.Columns) -> list[Text]:
-    table = spills.joined(table, found)
+    table = checks.join_spilled_cells(table, found)
     if texts := found.texts(table):
-        doubts.check(table, wanted, found)
+        checks.check(table, wanted, found)
     return texts

@@ -16,24 +16,26 @@ from jouleroute.text import identity
 
 COMMIT = "57ec275d8078af65b7731c2a98be812d844a6d6b"
 URL = f"https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/{COMMIT}/banking_data"
-HASHES = {
+BANKING77_HASHES = {
     "train.csv": "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
     "test.csv": "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
     "categories.json": "53261da888122daf2d120d925458631d9619e15d82e56052e7a42e535ce32b63",
 }
-ADVICE = "Put BANKING77's train.csv, test.csv and categories.json in $JOULEROUTE_DATA/banking77/."
+BANKING77_ADVICE = (
+    "Put BANKING77's train.csv, test.csv and categories.json in $JOULEROUTE_DATA/banking77/."
+)
 SEED = 20260919
 FRESH_GUARD_ROWS = 2000
 
 
 def banking77() -> Task:
     """The protocol's four splits, the rows that it leaves `unused`, and their first, `fresh`."""
-    files = {name: _pinned_file(name) for name in HASHES}
+    files = {name: _pinned_file(name) for name in BANKING77_HASHES}
     classes = json.loads(files["categories.json"])
     train, test = (_rows(files[name], "category", classes) for name in ("train.csv", "test.csv"))
-    splits = _split(train, {"train": 32, "tune": 8, "calibration": 8})
+    splits = _split_by_class(train, {"train": 32, "tune": 8, "calibration": 8})
     splits["test"] = test.take(_shuffled(range(len(test)), SEED))
-    return Task(classes, splits, HASHES)
+    return Task(classes, splits, BANKING77_HASHES)
 
 
 def sample() -> Task:
@@ -41,7 +43,7 @@ def sample() -> Task:
     content = path.read_text(encoding="utf-8")
     classes = sorted({record["label"] for record in csv.DictReader(io.StringIO(content))})
     per_class = {"train": 12, "tune": 4, "calibration": 4, "test": 6}
-    splits = _split(_rows(content, "label", classes), per_class)
+    splits = _split_by_class(_rows(content, "label", classes), per_class)
     return Task(classes, splits, {path.name: file_hash(path)})
 
 
@@ -55,7 +57,7 @@ def repeated_test_rows(task: Task) -> dict[str, list[int]]:
     return repeats
 
 
-def _split(rows: Rows, per_class: dict[str, int]) -> dict[str, Rows]:
+def _split_by_class(rows: Rows, per_class: dict[str, int]) -> dict[str, Rows]:
     assert rows.labels is not None
     chosen: dict[str, list[int]] = {name: [] for name in per_class}
     unused: list[int] = []
@@ -87,9 +89,9 @@ def _rows(content: str, label_column: str, classes: list[str]) -> Rows:
 def _pinned_file(name: str) -> str:
     folder = local_copy("banking77")
     path = (folder or cache_folder() / "banking77") / name
-    if not (path.exists() and file_hash(path) == HASHES[name]):
+    if not (path.exists() and file_hash(path) == BANKING77_HASHES[name]):
         if folder:
             fault = "not BANKING77 as pinned: its hash differs" if path.exists() else "missing"
-            raise JouleRouteError(f"{path} is {fault}. {ADVICE}")
-        network.pinned_file(f"{URL}/{name}", HASHES[name], path, ADVICE)
+            raise JouleRouteError(f"{path} is {fault}. {BANKING77_ADVICE}")
+        network.pinned_file(f"{URL}/{name}", BANKING77_HASHES[name], path, BANKING77_ADVICE)
     return path.read_bytes().decode()

@@ -35,11 +35,11 @@ def own_classes(
 
     Spellings of one label become the commonest, unless `label_map` gives one a name of its own.
     """
-    alike = _by_look(sorted(labels, key=lambda label: (-labels[label], label)))
+    alike = _by_key(sorted(labels, key=lambda label: (-labels[label], label)))
     usual = {label: spellings[0] for spellings in alike.values() for label in spellings}
     new = _new_names(sorted(labels), label_map, "The data", usual)
     for old, name in new.items():  # A label may be merged into a class under any of its spellings.
-        spellings = alike.get(_look(name), [])
+        spellings = alike.get(_key(name), [])
         if spellings and new.keys().isdisjoint(spellings):
             new[old] = spellings[0]
     renamed = {label: new.get(label) or new.get(usual[label], usual[label]) for label in labels}
@@ -77,16 +77,16 @@ def match_model(
             f"Several of the model's outputs are called {listed(twice)}. "
             "Give each its own name in --label-map."
         )
-    alike = _by_look(classes)
+    alike = _by_key(classes)
     matched = {}
     for label in labels:
-        names = [label] if label in position else alike.get(_look(label), [])
+        names = [label] if label in position else alike.get(_key(label), [])
         if len(names) == 1:
             matched[label] = position[names[0]]
     if len(matched) == len(labels):
         return classes, matched
     # Numbers are output positions only if they span them all: 1 and 2 could be counted from 1.
-    numbers = {label: int(_look(label)) for label in labels if _look(label).isdecimal()}
+    numbers = {label: int(_key(label)) for label in labels if _key(label).isdecimal()}
     spanned = len(numbers) == len(labels) and {0, len(classes) - 1} <= set(numbers.values())
     if spanned and max(numbers.values()) < len(classes) and not any(map(str.isdecimal, alike)):
         return classes, numbers
@@ -119,11 +119,11 @@ def _new_names(
     names: list[str], label_map: dict[str, str], owner: str, usual: dict[str, str]
 ) -> dict[str, str]:
     """`label_map` with its keys spelt as in `names`. `usual` gives a name's commonest spelling."""
-    alike = _by_look(name for name in names if usual.get(name, name) == name)
+    alike = _by_key(name for name in names if usual.get(name, name) == name)
     new = {}
-    for key, value in label_map.items():
-        old, name = as_text(key), " ".join(as_text(value).split())
-        found = [old] if old in names else alike.get(_look(old), [])
+    for given, value in label_map.items():
+        old, name = as_text(given), " ".join(as_text(value).split())
+        found = [old] if old in names else alike.get(_key(old), [])
         if len(found) != 1:
             raise JouleRouteError(
                 f"{owner} has no label {old!r} for --label-map to rename; it has {listed(names)}."
@@ -134,14 +134,14 @@ def _new_names(
     return new
 
 
-def _by_look(names: Iterable[str]) -> dict[str, list[str]]:
+def _by_key(names: Iterable[str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for name in names:
-        groups[_look(name)].append(name)
+        groups[_key(name)].append(name)
     return groups
 
 
-def _look(label: str) -> str:
+def _key(label: str) -> str:
     """What is left of a label without its case, a full stop, or the `.0` that pandas adds.
 
     A hyphen or an underscore between two words is a space. Elsewhere it has a meaning: `A-`, `-1`.

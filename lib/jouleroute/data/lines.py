@@ -6,7 +6,8 @@ import re
 import select
 import warnings
 from collections.abc import Iterator
-from itertools import filterfalse, islice
+from functools import partial
+from itertools import chain, count, filterfalse, islice
 from typing import BinaryIO
 
 import chardet
@@ -18,76 +19,82 @@ from jouleroute.text import QuotingWarning, plain
 
 CHUNK_BYTES = 1 << 16
 BATCH_CHARACTERS = 1_000_000
-ANY_LINE_END = re.compile(r"\r\n|\n|\r(?=.)")
+ANY_LINE_END = r"\r\n|\n|\r(?=.)"
+BOM = "\ufeff"
 ADVICE = "Save it as UTF-8, or name its encoding with --encoding, such as cp1252 or shift-jis."
 _BEYOND_ASCII = bytes(range(128, 256))
 
 
 class Decoder:
-    """Decodes a stream that starts with `head`. Pass each of its lines through `mend`."""
+    """Turns the bytes of a file or stream that starts with `head` into lines, a read at a time.
+
+    `io.TextIOWrapper` must know the encoding at the start, and cannot say whether its next line
+    has arrived. `route` needs that to batch what is there without waiting for more.
+    """
 
     def __init__(self, head: bytes, encoding: str | None) -> None:
-        # A mark outranks the option, which may be meant for the other of two files.
+        # A byte-order mark wins over --encoding: that flag covers both data files, and only one
+        # may need it.
         marked = json.detect_encoding(head)
         self.encoding = encoding if marked == "utf-8" else marked
-        self.guessed = False
+        self.unfinished = ""  # what follows the last line end so far
+        self._guessed = False
         self._decoder: codecs.IncrementalDecoder | None = None
-        self._held = b""
-
-    def decode(self, data: bytes, final: bool) -> str:
-        data, self._held = self._held + data, b""
-        if not self.encoding:
-            # ASCII leaves the encoding open, and a read may end inside a character.
-            whole = data if final else data.rstrip(_BEYOND_ASCII)
-            if whole.isascii():
-                self._held = data[len(whole) :]
-                return whole.decode()
-            era = chardet.EncodingEra.MODERN_WEB
-            found = chardet.detect(whole, encoding_era=era, max_bytes=len(whole))["encoding"]
-            if not found:
-                raise JouleRouteError(f"It is not text, or its encoding is unclear. {ADVICE}")
-            self.encoding, self.guessed = found, not found.lower().startswith("utf")
-        try:
-            b"\0\0\0\0".decode(self.encoding, "ignore")  # Refuses `hex` and the like.
-            self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)()
-            return self._decoder.decode(data, final)
-        except (LookupError, ValueError):
-            raise JouleRouteError(f"It is not valid {self.encoding}. {ADVICE}") from None
-
-    def lines(self, data: bytes, final: bool = True) -> list[str]:
-        """The lines of a file without their ends. If it is not `final`, the last is unfinished."""
-        text = self.decode(data, final)
-        return [self.mend(line) for line in (line_end(text) or ANY_LINE_END).split(text)]
+        self._undecoded = b""
+        self._line_end = ""
 
     @property
     def name(self) -> str:
         """Python's name for the encoding. ASCII is UTF-8 too."""
         return codecs.lookup(self.encoding or "utf-8").name
 
-    def say_guess(self, lines: list[str]) -> None:
+    def lines(self, data: bytes, final: bool = True) -> list[str]:
+        """The lines that `data` completes, without their ends.
+
+        A lone carriage return ends lines only if it ends the first. Elsewhere it is a stray inside
+        a text, and splitting there would put every later line out of step.
+        """
+        self.unfinished += self._decode(data, final)
+        if not self._line_end and (first := re.search(r"\n|\r(?=[^\r\n])", self.unfinished)):
+            self._line_end = "\n" if first[0] == "\n" else ANY_LINE_END
+        if not (self._line_end or final):
+            return []
+        *lines, self.unfinished = re.split(self._line_end or ANY_LINE_END, self.unfinished)
+        if final and self.unfinished.lstrip(BOM):
+            lines.append(self.unfinished)
+        # Where files were joined, any line may start with a byte-order mark.
+        return [line.lstrip(BOM).rstrip("\r") for line in lines]
+
+    def warn_of_guess(self, lines: list[str]) -> None:
         """Most code pages take any bytes, so only a person can tell that a guess is right."""
         words = (word for line in lines if not line.isascii() for word in line.split())
-        if self.guessed and (shown := list(islice(filterfalse(str.isascii, words), 3))):
-            self.guessed = False
+        if self._guessed and (shown := list(islice(filterfalse(str.isascii, words), 3))):
+            self._guessed = False  # once is enough
             message = (
                 f"The text is not UTF-8, and is read as {self.name}: {{}}. "
                 "If that is wrong, name its encoding with --encoding."
             )
             warnings.warn(QuotingWarning(message, listed(shown)), stacklevel=2)
 
-    def mend(self, line: str) -> str:
-        """Drop what is left of a line end, and the marks of files that were joined."""
-        return line.lstrip("\ufeff").rstrip("\r")
-
-
-def line_end(text: str) -> re.Pattern[str] | None:
-    """The pattern that ends lines, or None if `text` does not show it yet.
-
-    A lone carriage return counts only if the first line ends with one. Elsewhere it is a stray
-    inside a text, and splitting there would put every later line out of step.
-    """
-    first = re.search(r"\n|\r(?=[^\r\n])", text)
-    return first and (re.compile("\n") if first[0] == "\n" else ANY_LINE_END)
+    def _decode(self, data: bytes, final: bool) -> str:
+        data, self._undecoded = self._undecoded + data, b""
+        if not self.encoding:
+            # ASCII leaves the encoding open, and a read may end inside a character.
+            whole = data if final else data.rstrip(_BEYOND_ASCII)
+            if whole.isascii():
+                self._undecoded = data[len(whole) :]
+                return whole.decode()
+            era = chardet.EncodingEra.MODERN_WEB
+            found = chardet.detect(whole, encoding_era=era, max_bytes=len(whole))["encoding"]
+            if not found:
+                raise JouleRouteError(f"It is not text, or its encoding is unclear. {ADVICE}")
+            self.encoding, self._guessed = found, not found.lower().startswith("utf")
+        try:
+            b"\0\0\0\0".decode(self.encoding, "ignore")  # Refuses `hex` and the like.
+            self._decoder = self._decoder or codecs.getincrementaldecoder(self.encoding)()
+            return self._decoder.decode(data, final)
+        except (LookupError, ValueError):
+            raise JouleRouteError(f"It is not valid {self.encoding}. {ADVICE}") from None
 
 
 def first_chunk(stream: BinaryIO) -> bytes:
@@ -106,41 +113,25 @@ def batches(
     A batch is cut short by its size in characters, or when the stream has nothing more ready.
     `head` is the stream's `first_chunk`, if that has been taken.
     """
+    head = first_chunk(stream) if head is None else head
+    decoder, numbers = Decoder(head, encoding), count(1)
     batch: list[str] = []
     characters = 0
-    for lines in _lines_by_chunk(stream, encoding, first_chunk(stream) if head is None else head):
-        for line in lines:
-            batch.append(line)
-            characters += len(line)
+    for chunk in chain([head], iter(partial(_read, stream), b""), [b""]) if head else ():
+        lines = decoder.lines(chunk, final=not chunk)
+        decoder.warn_of_guess(lines)
+        if len(rest := decoder.unfinished) > 2 * MAX_TEXT_CHARACTERS:
+            # An endless line is not held. Its last character may be the start of a line end.
+            decoder.unfinished = rest[: 2 * MAX_TEXT_CHARACTERS] + rest[-1]
+        for line, number in zip(lines, numbers):
+            batch.append(_cut(line, number))
+            characters += len(batch[-1])
             if len(batch) >= most or characters >= BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
-        if batch and not _ready(stream):
+        if batch and not (chunk and _ready(stream)):
             yield batch
             batch, characters = [], 0
-    if batch:
-        yield batch
-
-
-def _lines_by_chunk(stream: BinaryIO, encoding: str | None, chunk: bytes) -> Iterator[list[str]]:
-    """After each read, yield the lines that it completed."""
-    decoder = Decoder(chunk, encoding)
-    pending, end, number = "", None, 0
-    while True:
-        pending += decoder.decode(chunk, final=not chunk)
-        end = end or line_end(pending)
-        *lines, pending = end.split(pending) if end else [pending]
-        if not chunk and pending.lstrip("\ufeff"):
-            lines += (end or ANY_LINE_END).split(pending)
-        if len(pending) > 2 * MAX_TEXT_CHARACTERS:
-            # The last character stays, as it may be the start of a line end.
-            pending = pending[: 2 * MAX_TEXT_CHARACTERS] + pending[-1]
-        decoder.say_guess(lines)
-        yield [_cut(decoder.mend(line), n) for n, line in enumerate(lines, number + 1)]
-        number += len(lines)
-        if not chunk:
-            return
-        chunk = _read(stream)
 
 
 def _read(stream: BinaryIO) -> bytes:

@@ -4,18 +4,16 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jouleroute.data import limits, released_split, usable
-from jouleroute.data.columns import Wanted
 from jouleroute.data.labels import match_model, own_classes
 from jouleroute.data.splitting import groups_of, held_out, links, split
 from jouleroute.data.table import listed
 from jouleroute.data.task import Rows, Task
-from jouleroute.data.usable import Source, Usable
+from jouleroute.data.usable import Usable
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import content_hash
 from jouleroute.text import identity
@@ -33,32 +31,6 @@ SET_ASIDE = {
 }
 
 
-def load(
-    data: Source,
-    *,
-    test_data: "Source | None" = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
-    shares: Sequence[float] = SHARES,
-    seed: int = 0,
-    model_classes: list[str] | None = None,
-    label_map: dict[str, str] | None = None,
-    encoding: str | None = None,
-    pair_column: str | None = None,
-    group_column: str | None = None,
-) -> Task:
-    """Read a file, a Hub data set or a DataFrame, and split it as docs/splits.md describes.
-
-    `model_classes` are a fine-tuned classifier's label names, in output order. With them the
-    rows need no labels, and `label_map` renames the model's labels instead of the data's.
-    """
-    # A setting read from YAML arrives as a number if it looks like one.
-    asked = text_column, label_column, pair_column, group_column
-    text, label, pair, group = (None if column is None else str(column) for column in asked)
-    read = usable.read(data, test_data, Wanted(text, label, pair, group=group), encoding)
-    return as_task(read, *classes_of(read, model_classes, label_map or {}), shares, seed)
-
-
 def as_task(
     read: list[Usable],
     classes: list[str],
@@ -68,13 +40,13 @@ def as_task(
     trained_on: Container[str] = (),
     released_class_of: dict[str, int] | None = None,
 ) -> Task:
-    """Split the data. Test data, if it follows in `read`, becomes `report`.
+    """Split the data as docs/splits.md describes. Any test data in `read` becomes `report`.
 
     No row is held out whose group has a link in `trained_on`. For a run that version 0.1 stored,
     `released_class_of` gives the classes that it split by, and the rows are then those that it had.
     """
     _check_settings(shares, seed)
-    rows, *tests = (replace(one.rows(class_of), named=one.groups) for one in read)
+    rows, *tests = (one.rows(class_of) for one in read)
     test, hashes = tests[0] if tests else None, hashes_of(read)
     if released_class_of is not None:
         strata = [released_class_of[label] for label in read[0].labels or []] or [0] * len(rows)
@@ -166,7 +138,11 @@ def describe(notes: Mapping[str, Any]) -> str:
 def classes_of(
     read: list[Usable], model_classes: list[str] | None, label_map: dict[str, str]
 ) -> tuple[list[str], dict[str, int]]:
-    """The classes, and each label's class."""
+    """The classes, and each label's class.
+
+    `model_classes` are a fine-tuned classifier's label names, in output order. With them the
+    rows need no labels, and `label_map` renames the model's labels instead of the data's.
+    """
     labels = Counter(label for one in read for label in one.labels or [])
     if labels and not all(one.labels for one in read):
         raise JouleRouteError(

@@ -15,23 +15,29 @@ REPOSITORY = "stanfordnlp/sst2"
 REVISION = "8d51e7e4887a4caaa95b3fbebbf53c0490b58bbb"
 FILES = {"train": "train.tsv", "validation": "dev.tsv", "test": "test.tsv"}
 # Hashes of the stripped texts and labels, so that the TSV and the Hub's Parquet share them.
-HASHES = {
+SST2_HASHES = {
     "train": "ff2bcab86b6981ab217e4f9ca6f9acafbe3c506b7e432f7d5f6c580d2372b19f",
     "validation": "2ac04635dd1e0631842d023717651f42aa85f3fc03ff126ab39d60aacc90b543",
     "test": "b6191df0b371903762f860d9da8af2b8623d9be35db3be8402ba7a51bbad21f9",
 }
 HELD_OUT_SENTENCES = 800
-ADVICE = "Put GLUE's train.tsv, dev.tsv and test.tsv in $JOULEROUTE_DATA/sst2/."
+SST2_ADVICE = "Put GLUE's train.tsv, dev.tsv and test.tsv in $JOULEROUTE_DATA/sst2/."
 
 
 def load() -> Task:
     """Splits: `train` phrases, `tune` sentences, unlabelled `certify` (test), `report` (dev)."""
     folder = local_copy("sst2")
-    source = {name: _read(folder / file) for name, file in FILES.items()} if folder else _download()
+    source = (
+        {name: _read_sst2(folder / file) for name, file in FILES.items()}
+        if folder
+        else _download_sst2()
+    )
     for name, rows in source.items():
-        if fingerprint(rows) != HASHES[name]:
+        if fingerprint(rows) != SST2_HASHES[name]:
             where = folder / FILES[name] if folder else f"{REPOSITORY} ({name})"
-            raise JouleRouteError(f"{where} is not SST-2 as pinned: its hash differs. {ADVICE}")
+            raise JouleRouteError(
+                f"{where} is not SST-2 as pinned: its hash differs. {SST2_ADVICE}"
+            )
     train, tune = hold_out_sentences(source["train"], HELD_OUT_SENTENCES)
     splits = {
         "train": train,
@@ -39,7 +45,7 @@ def load() -> Task:
         "certify": source["test"],
         "report": source["validation"],
     }
-    return Task(["negative", "positive"], splits, HASHES)
+    return Task(["negative", "positive"], splits, SST2_HASHES)
 
 
 def fingerprint(rows: Rows) -> str:
@@ -78,18 +84,18 @@ def _parts(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
             yield words[start : start + size]
 
 
-def _read(path: Path) -> Rows:
+def _read_sst2(path: Path) -> Rows:
     try:
         with path.open(encoding="utf-8", newline="") as file:
             records = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
         labels = [int(record["label"]) for record in records] if "label" in records[0] else None
         return Rows.numbered((record["sentence"].strip() for record in records), labels)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise JouleRouteError(f"Cannot read {path} as SST-2 ({error!r}). {ADVICE}") from None
+        raise JouleRouteError(f"Cannot read {path} as SST-2 ({error!r}). {SST2_ADVICE}") from None
 
 
-def _download() -> dict[str, Rows]:
-    splits = network.dataset(REPOSITORY, ADVICE, revision=REVISION)
+def _download_sst2() -> dict[str, Rows]:
+    splits = network.dataset(REPOSITORY, SST2_ADVICE, revision=REVISION)
     return {
         name: Rows.numbered(
             (text.strip() for text in splits[name]["sentence"]),

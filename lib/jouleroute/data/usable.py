@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jouleroute.data import columns, doubts, formats, limits, spills
+from jouleroute.data import checks, columns, formats, limits
 from jouleroute.data.columns import Wanted
 from jouleroute.data.labels import from_cells
 from jouleroute.data.table import Table, about, listed
@@ -43,7 +43,7 @@ class Usable:
 
     def rows(self, class_of: dict[str, int]) -> Rows:
         labels = np.array([class_of[label] for label in self.labels]) if self.labels else None
-        return Rows(np.array(self.ids), self.texts, labels)
+        return Rows(np.array(self.ids), self.texts, labels, self.groups)
 
 
 def read(
@@ -95,7 +95,7 @@ def _read(
 
 def _usable(table: Table, wanted: Wanted) -> Usable:
     found = columns.find(table, wanted)
-    table = spills.joined(table, found)
+    table = checks.join_spilled_cells(table, found)
     cells = {role: table.texts(i) for role, i in found._asdict().items() if i is not None}
     for role, column in cells.items():
         limit = limits.MAX_LABEL_CHARACTERS if role == "label" else limits.MAX_TEXT_CHARACTERS
@@ -112,7 +112,7 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
     if not ids:
         needed = "both a text and a label" if with_text else "a text. Check --text-column"
         raise JouleRouteError(f"No row has {needed}." if texts else "It has no rows.")
-    doubts.check(table, wanted, found)
+    checks.check(table, wanted, found)
     return Usable(
         ids,
         [texts[i] for i in ids],

@@ -1,13 +1,15 @@
-"""Signs that a table which reads without error is not read as its owner means it."""
+"""Catch a table that reads without error, but not as its owner means it."""
 
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
 from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Columns, Wanted, repeats
-from jouleroute.data.table import Table, listed
+from jouleroute.data.table import Table, as_text, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import QuotingWarning
 
@@ -20,37 +22,39 @@ def check(table: Table, wanted: Wanted, found: Columns) -> None:
     unused = [i for i in range(len(table.names)) if i not in found]
     texts = table.texts(found.text)
     labels = [] if found.label is None else table.texts(found.label)
-    doubts = [
-        not wanted.text and _rival_text(table, wanted, found.text, unused),
-        not wanted.label and found.label is not None and _rival_label(table, found.label, unused),
+    messages = [
+        not wanted.text and _other_text_column(table, wanted, found.text, unused),
+        not wanted.label
+        and found.label is not None
+        and _other_label_column(table, found.label, unused),
         not any(table.names) and _unknown_header(texts, labels, wanted.every_row),
         _label_in_text(texts[:SAMPLE_ROWS], labels),
         wanted.every_row and table.skipped and f"Rows skipped above the header: {table.skipped}.",
     ]
-    for doubt in filter(None, doubts):
-        warnings.warn(doubt if isinstance(doubt, Warning) else str(doubt), stacklevel=2)
+    for message in filter(None, messages):
+        warnings.warn(message if isinstance(message, Warning) else str(message), stacklevel=2)
 
 
-def _rival_text(table: Table, wanted: Wanted, text: int, unused: list[int]) -> str | None:
+def _other_text_column(table: Table, wanted: Wanted, text: int, unused: list[int]) -> str | None:
     words = _mean_words(table.column(text))
     fit = wanted.fit("text", table.names[text])
     if words >= 1.5 and fit == EXACT:
         return None
     if not (words or fit) and any(table.names):
         raise JouleRouteError(f"No column seems to hold text: {table.title(text)!r} has no words.")
-    rivals = [table.title(i) for i in unused if _mean_words(table.column(i)) > 1.5 * max(1, words)]
-    choice = f"{listed(rivals)} holds more words. Choose with --text-column."
-    if rivals and words < 1.5:
+    others = [table.title(i) for i in unused if _mean_words(table.column(i)) > 1.5 * max(1, words)]
+    choice = f"{listed(others)} holds more words. Choose with --text-column."
+    if others and words < 1.5:
         raise JouleRouteError(f"{table.title(text)!r} seems to hold ids or links, and {choice}")
-    return f"The text is read from {table.title(text)!r}, but {choice}" if rivals else None
+    return f"The text is read from {table.title(text)!r}, but {choice}" if others else None
 
 
-def _rival_label(table: Table, label: int, unused: list[int]) -> str | None:
+def _other_label_column(table: Table, label: int, unused: list[int]) -> str | None:
     if Wanted().fit("label", table.names[label]) == EXACT:
         return None
-    if rivals := [table.title(i) for i in unused if repeats(table.column(i))]:
+    if others := [table.title(i) for i in unused if repeats(table.column(i))]:
         return (
-            f"The label is read from {table.title(label)!r}, but {listed(rivals)} could hold "
+            f"The label is read from {table.title(label)!r}, but {listed(others)} could hold "
             "labels too. Choose with --label-column."
         )
     return None
@@ -96,3 +100,40 @@ def _mean_words(values: Sequence[Any]) -> float:
     # A time stamp has spaces too, but no letters.
     counts = [sum(any(map(str.isalpha, w)) for w in _WORD.findall(cell[:2000])) for cell in cells]
     return fmean(counts or [0])
+
+
+def join_spilled_cells(table: Table, found: Columns) -> Table:
+    """Put back together each text that was split at its commas into columns with no name."""
+    for text in (found.text, found.pair):
+        if text is not None and not table.unnamed(text):
+            table = _join_onto(table, text, found)
+    return table
+
+
+def _join_onto(table: Table, text: int, found: Columns) -> Table:
+    following = range(text + 1, len(table.names))
+    extra = set(takewhile(lambda i: table.unnamed(i) and i not in found, following))
+    rests: dict[int, list[str]] = {}
+    for position in sorted(extra):
+        for row, value in enumerate(table.column(position)):
+            if cell := as_text(value):
+                rests.setdefault(row, []).append(cell)
+    if not rests:
+        return table
+    texts, first = list(table.texts(text)), min(rests)
+    if len(rests) > len(texts) / 2:
+        raise JouleRouteError(
+            f"Most rows have a cell with no column name after their text, as data row {first + 1:,}"
+            f" has {listed(rests[first][:1])}. Name the column or, if it is text, join the cells."
+        )
+    between = f"{table.separator.strip()} "
+    for row, rest in rests.items():
+        texts[row] = between.join(filter(None, [texts[row], *rest]))
+    message = (
+        f"In {len(rests):,} of {len(texts):,} rows the text spills into columns with no name, "
+        f"first in data row {first + 1:,}: {{}}. Those cells are joined to "
+        "the end of the text. If they are no part of it, name their columns."
+    )
+    warnings.warn(QuotingWarning(message, listed(rests[first], 3)), stacklevel=2)
+    changed = {text: texts} | dict.fromkeys(extra, [""] * len(texts))
+    return replace(table, column=lambda i: changed[i] if i in changed else table.column(i))
