@@ -48,13 +48,13 @@ def test_the_known_joules_are_recovered(measure, meter):
         depths.net_joules, known_power.joules(tokens.mean(), depths.depth), 0.03
     )
     np.testing.assert_allclose(depths.gross_joules, depths.net_joules + 2 * depths.seconds, 0.03)
-    live = run.table("live_costs")
-    for row in live.itertuples():
+    savings = run.table("live_savings")
+    live = costs.by_capture(run.table("windows"), "live", "net_joules").mean()
+    for row in savings.itertuples():
         ran = timings.rows_run(run, "live", row.point, outputs)
         layers = replay(outputs, Gate("entropy", row.threshold)).layer[0, ran]
         known = known_power.joules(outputs.tokens[ran], layers).mean()
-        assert row.net_joules == pytest.approx(known, rel=0.03)
-    savings = run.table("live_savings")
+        assert live[row.point] == pytest.approx(known, rel=0.03)
     np.testing.assert_allclose(savings.net_joules_saved, savings.seconds_saved, atol=0.02)
     assert set(savings.pairs) == {2} and savings.net_joules_saved.max() > (
         0.1 if meter == "nvml" else 0.3
@@ -72,7 +72,7 @@ def test_with_no_meter_there_is_time_and_not_one_joule(measure):
     run = measure(None, {"depths": [2], "captures": 3})
     assert not [
         c
-        for name in ("windows", "cost_curve", "live_costs")
+        for name in ("windows", "cost_curve", "live_savings")
         for c in run.table(name)
         if "joule" in c
     ]
@@ -112,7 +112,7 @@ def test_the_discarded_methods_measure_the_cost_of_a_call(measure):
 def test_a_device_that_waits_is_flagged(measure, meter):
     run = measure(meter, QUICK | {"captures": 1, "depths": [4]}, busy=0.5)
     assert "Device not kept busy" in raised(run) and run.table("rounds").underused.all()
-    assert run.table("live_costs").point.tolist() == ["full depth", "certified"]
+    assert run.table("live_savings").point.tolist() == ["full depth", "certified"]
     assert not run.holds("logs/discarded-*")
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from jouleroute import Gate
+from jouleroute import Gate, replay
 from jouleroute.exits import guard
+from jouleroute.tables.banking77 import verdict
 from recorded import outputs
 
 LOOSE, STRICT = Gate("confidence", 0.5), Gate("confidence", 0.75)
@@ -18,13 +19,13 @@ def rows(*kinds):
 
 def chosen(recorded, *gates):
     """The choice, which must not depend on the order of the candidates."""
-    first = guard.choose_policy(recorded, gates)
-    assert first == guard.choose_policy(recorded, gates[::-1])
+    first = guard.choose_policy(recorded, gates, 0.005)
+    assert first == guard.choose_policy(recorded, gates[::-1], 0.005)
     return first
 
 
-def test_there_are_thirty_six_candidates():
-    assert len(set(guard.candidates())) == 2 * 2 * 9
+def test_full_depth_is_chosen_if_every_gate_loses_too_much():
+    assert chosen(rows((10, [1, 0], [0.9, 1])), LOOSE, STRICT) == guard.OFF
 
 
 def test_depth_comes_before_accuracy_and_threshold():
@@ -48,25 +49,27 @@ def test_at_equal_depth_and_accuracy_the_higher_threshold_wins():
     assert chosen(rows((10, [0, 0], [0.9, 1])), LOOSE, STRICT) == STRICT
 
 
-@pytest.mark.parametrize(("harmful", "served"), [(1, LOOSE), (2, guard.OFF)])
-def test_mended_answers_do_not_offset_harm(harmful, served):
+@pytest.mark.parametrize(("harmful", "passed"), [(1, True), (2, False)])
+def test_mended_answers_do_not_offset_harm(harmful, passed):
     kinds = [(harmful, [1, 0], [1, 1]), (50, [0, 1], [1, 1]), (551 - harmful, [0, 0], [1, 1])]
-    assert guard.served(LOOSE, rows(*kinds)) == served
+    assert verdict(replay(rows(*kinds), LOOSE), 0.01)["passed"] == passed
 
 
 def test_the_guard_needs_268_rows():
-    assert (guard.fewest_rows(), guard.allowed_harm(267), guard.allowed_harm(601)) == (268, -1, 1)
+    assert guard.fewest_rows(0.01) == 268
+    assert [guard.allowed_harm(rows, 0.01) for rows in (267, 268, 601)] == [-1, 0, 1]
 
 
 def test_the_chance_of_passing():
-    assert guard.pass_chance(0.005, 601) == pytest.approx(0.995**601 + 601 * 0.005 * 0.995**600)
-    needed = guard.rows_for_chance(0.005)
-    assert guard.pass_chance(0.005, needed) >= 0.8 > guard.pass_chance(0.005, needed - 100)
+    at_most_one = 0.995**601 + 601 * 0.005 * 0.995**600
+    assert guard.pass_chance(0.005, 601, 0.01) == pytest.approx(at_most_one)
+    needed = guard.rows_for_chance(0.005, 0.01)
+    assert (
+        guard.pass_chance(0.005, needed, 0.01) >= 0.8 > guard.pass_chance(0.005, needed - 100, 0.01)
+    )
 
 
 def test_a_gate_that_harmed_in_tuning_is_not_likely_to_pass():
     recorded = rows((600, [0, 0], [0.9, 1]), (4, [1, 0], [0.6, 1]))
-    assert guard.likely_to_pass(recorded, [LOOSE, STRICT, guard.OFF], 2000, 0.9) == [
-        STRICT,
-        guard.OFF,
-    ]
+    likely = guard.likely_to_pass(recorded, [LOOSE, STRICT, guard.OFF], 2000, 0.01, 0.9)
+    assert likely == [STRICT, guard.OFF]

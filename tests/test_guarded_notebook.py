@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tiny
+from editing import edit
 from jouleroute import Router, Run
 from jouleroute.data.task import Rows, Task
-from jouleroute.exits import guard
 from jouleroute.study import inputs
 from jouleroute.tables.verify import verify
 from notebooks import execute
@@ -65,9 +65,10 @@ def test_a_rejected_policy_is_served_as_full_depth_and_named_as_rejected(protoco
     assert list(run.facts("banking77_splits")) == ["train", "tune", "calibration", "test"]
 
 
-def test_an_accepted_policy_is_served(protocol, monkeypatch):
-    monkeypatch.setattr(guard, "HARM_LIMIT", 0.5)
+def test_a_policy_that_an_edited_limit_accepts_is_served(protocol, monkeypatch):
+    edit(monkeypatch, "limit = 0.01", "limit = 0.5")
     run, _ = protocol(topics(100))
     policies = run.table("banking77_policies").query("seed == 17").set_index("policy")
     assert policies.blocks_skipped["accepted candidate"] == policies.blocks_skipped["served"] > 0
     assert Router.load(run.folder / "router-banking77").threshold <= 1
+    verify(run.folder)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest, multinomial, norm, permutation_test
+from scipy.stats import beta, binomtest, multinomial, norm, permutation_test
 
 from jouleroute.exits import selection, stats
 from jouleroute.exits.selection import Certificate
@@ -38,6 +38,20 @@ def test_nine_spoiled_and_two_mended_is_no_proven_loss():
     changes = differences(2, 9, 872)
     assert stats.sign_flip_p(changes) == pytest.approx(0.065, abs=1e-3)
     assert stats.interval(stats.bootstrap(changes[None]))[1] < 0 < stats.paired_interval(changes)[1]
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(2, 9), (30, 4), (1, 25)])
+def test_the_paired_interval_is_the_quantile_of_a_product_of_two_drawn_rates(gained, lost):
+    changed, random = gained + lost, np.random.default_rng(0)
+    share_gained = beta.rvs(gained + 1, lost, size=200_000, random_state=random)
+    # The share that changed is bounded from below and from above. The higher product counts.
+    ends = [
+        np.quantile(
+            beta.rvs(a, b, size=200_000, random_state=random) * (2 * share_gained - 1), 0.975
+        )
+        for a, b in ((changed, 872 - changed + 1), (changed + 1, 872 - changed))
+    ]
+    assert stats.counts_interval(gained, lost, 872)[1] == pytest.approx(max(ends), abs=1e-4)
 
 
 def test_the_paired_interval_at_its_limits():

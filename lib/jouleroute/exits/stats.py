@@ -53,11 +53,12 @@ def counts_interval(gained: float, lost: float, rows: int) -> tuple[float, float
     This is the melded interval of Fay and Lumbard (2021).
     """
     # Rounded, so that a stored table does not depend on the root finder's last digits.
-    low, high = -_melded_upper(lost, gained, rows), _melded_upper(gained, lost, rows)
+    low, high = -melded_upper(lost, gained, rows), melded_upper(gained, lost, rows)
     return round(low, 8), round(high, 8)
 
 
-def _melded_upper(gained: float, lost: float, rows: int) -> float:
+def melded_upper(gained: float, lost: float, rows: int) -> float:
+    """The upper end of `counts_interval`."""
     # The change is (share of rows changed) × (2 × share of those gained − 1). Melding takes each
     # share's Clopper-Pearson distribution, on the side that raises the product, and returns the
     # product's quantile. The second share alone decides the sign, as it does in the exact test.

@@ -1,4 +1,4 @@
-"""The first study's rows, model and features, as every notebook that needs them gets them."""
+"""A study's rows, model and cached features, and the heads that notebooks fit on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +21,7 @@ from jouleroute.models.logistic import row_weights
 from jouleroute.routing.guarantee import Original
 from jouleroute.study import inputs
 from jouleroute.study.run import Run
+from jouleroute.study.upgrade_choices import with_choices
 from jouleroute.tables import exits
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Experiment:
     original: Original | None = None  # the teacher that a trained model is certified against
     converged: bool = False  # users' heads converge; the replications keep their protocols' steps
     balanced: bool = False  # every class counts the same in training
+    schedule: heads.Schedule = heads.MINIBATCH  # for heads that are not run to convergence
 
     @classmethod
     def build(cls, task: Task, model: Model, splits: Sequence[str] | None = None) -> "Experiment":
@@ -45,11 +47,11 @@ class Experiment:
         features = {s: extract(model, task.splits[s].texts, s) for s in splits or task.splits}
         labelled = task.splits["train"].labels is not None
         if not labelled:
-            taught = {
+            answered = {
                 name: replace(task.splits[name], labels=part.own_logits().argmax(1))
                 for name, part in features.items()
             }
-            task = replace(task, splits=taught)
+            task = replace(task, splits=answered)
         return cls(task, model, features, labelled)
 
     @classmethod
@@ -86,7 +88,10 @@ class Experiment:
         if [task.hashes, model.fingerprint] != [recorded["hashes"], recorded["fingerprint"]]:
             raise JouleRouteError("The data or the model has changed. Run 01_features.ipynb again.")
         own, balanced = settings.task == "own", settings.class_weight == "balanced"
-        return replace(cls.build(task, model), converged=own, balanced=balanced)
+        work = replace(cls.build(task, model), converged=own, balanced=balanced)
+        if run.done("02"):  # later heads are trained as the router's were
+            return replace(work, schedule=heads.Schedule(**exits.head_facts(run)["schedule"]))
+        return work
 
     @property
     def poolings(self) -> list[str]:
@@ -105,14 +110,33 @@ class Experiment:
     def pairs(self) -> bool:
         return not isinstance(self.task.splits["train"].texts[0], str)
 
-    def lessons(self) -> "tuple[Rows, Loss]":
-        """What training sees, all of it from the training rows, and the loss that goes with it."""
-        from jouleroute.models import adapters, training  # peft is slow to import
+    def targets(self) -> Rows:
+        """The training rows with their labels or, if they have none, with the model's logits."""
+        from jouleroute.models import training  # peft is slow to import
 
         rows = self.task.splits["train"]
-        if self.labelled:
-            return rows, _balanced_loss(rows) if self.balanced else adapters.joint
-        return training.lessons(self.model, rows), training.distilled
+        return rows if self.labelled else training.lessons(self.model, rows)
+
+    def class_weights(self) -> Tensor:
+        """(classes,): the weight in training of a row of each class. All are 1 unless balanced."""
+        labels, weights = (
+            np.asarray(self.task.splits["train"].labels),
+            torch.ones(len(self.task.classes)),
+        )
+        weights[labels] = torch.tensor(row_weights(labels, self.balanced), dtype=torch.float32)
+        return weights
+
+    def lessons(self) -> "tuple[Rows, Loss]":
+        """What a rival model learns from, and its loss: notebook 01b's, as it is shipped."""
+        from jouleroute.models import adapters, training
+
+        weights = self.class_weights()
+
+        def weighted(logits: Tensor, labels: Tensor, step: int, progress: float) -> Tensor:
+            losses = adapters.cross_entropies(logits, labels)
+            return (losses * weights.to(labels.device)[labels, None]).mean()
+
+        return self.targets(), weighted if self.labelled else training.distilled
 
     def facts(self) -> dict[str, Any]:
         """What the tables and the report need to know without the model or the texts."""
@@ -148,7 +172,7 @@ class Experiment:
     ) -> list[Heads]:
         if self.converged:
             return self.converge(pooling, layers, seeds, own_top)
-        return self.train(pooling, layers, seeds, heads.MINIBATCH, own_top)
+        return self.train(pooling, layers, seeds, self.schedule, own_top)
 
     def converge(
         self, pooling: str, layers: Sequence[int], seeds: Sequence[int], own_top: bool = False
@@ -181,18 +205,20 @@ class Experiment:
         return heads.score(fitted, self.features[split], self.task.splits[split])
 
 
-def _balanced_loss(rows: Rows) -> "Loss":
-    """Every head's cross-entropy, with each class counting the same."""
-    from jouleroute.models.adapters import cross_entropies
+def record_choice(run: Run, facts: str, name: str, choice: Any, router: str) -> None:
+    """Store a notebook's choice in the run's `facts`, where the tables and `verify` read it.
 
-    assert rows.labels is not None
-    weights = torch.zeros(int(rows.labels.max()) + 1)
-    weights[rows.labels] = torch.tensor(row_weights(rows.labels, True), dtype=torch.float32)
-
-    def balanced(logits: Tensor, labels: Tensor, step: int, progress: float) -> Tensor:
-        return (cross_entropies(logits, labels) * weights.to(labels.device)[labels, None]).mean()
-
-    return balanced
+    A choice may be edited on stored evidence, so `measured_{name}` keeps the one that was timed
+    and saved as `router`.
+    """
+    stored = with_choices(run, facts, run.facts(facts))
+    measured = choice if run.measuring else stored[f"measured_{name}"]
+    if choice != measured and (run.folder / router).exists():
+        raise JouleRouteError(
+            f"This evidence holds {router}/, which was made with another {name}. To change the "
+            f"{name}, run this notebook with that run as run_dir, and no evidence."
+        )
+    run.save_facts(facts, stored | {name: choice, f"measured_{name}": measured})
 
 
 def describe(model: Model) -> dict[str, Any]:

@@ -85,10 +85,8 @@ def _energy_study(run: Run, theirs: dict[str, Any]) -> Iterator[Claim]:
     saved = 1 - headline["layers"] / full["layers"]
     yield judge("Layers saved at τ = 0.20", saved, ours, SAVING_MARGIN, lacking)
     paired = uncertainty.paired_changes(run).set_index("point").loc["0.20"]
-    ours, change = (
-        Estimate.of(paired, "change", show.points),
-        headline["accuracy"] - full["accuracy"],
-    )
+    ours = Estimate.of(paired, "change", show.points)
+    change = headline["accuracy"] - full["accuracy"]
     yield judge("Change in accuracy there, points", change, ours, ACCURACY_MARGIN, lacking)
     claim, saved = "Energy saved there", headline["energy_saved"]
     if "joules" in str(row.cost_unit):
@@ -108,13 +106,11 @@ def _guarded_study(run: Run, theirs: dict[str, Any]) -> Iterator[Claim]:
     left = candidate.filter(like="left_at_")
     blocks = np.repeat([int(name.rpartition("_")[2]) for name in left.index], left.astype(int))
     resampled = stats.bootstrap(1 - blocks[None] / full.layers, resamples=2000)
-    claim, ours = (
-        "Blocks its candidate skips",
-        Estimate(candidate.blocks_skipped, *stats.interval(resampled)),
-    )
+    claim = "Blocks its candidate skips"
+    ours = Estimate(candidate.blocks_skipped, *stats.interval(resampled))
     yield judge(claim, theirs["blocks_skipped"], ours, SAVING_MARGIN, lacking)
-    seconds = run.table("banking77_timing").median_seconds
-    claim, ours = "Median time that it saves", Estimate(1 - seconds[1] / seconds[0])
+    seconds = run.table("banking77_timing").median_seconds  # one row, if it was not timed
+    claim, ours = "Median time that it saves", Estimate(1 - seconds.get(1, np.nan) / seconds[0])
     saved = 1 - theirs["candidate_s"] / theirs["full_s"]
     yield judge(claim, saved, ours, SAVING_MARGIN, lacking or "another machine")
     # A guard's decision is a fact about the protocol's fixed rows, and needs no interval.

@@ -1,8 +1,10 @@
 """Numbers, text and tables as Markdown, for the notebooks and the report."""
 
+import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -70,11 +72,13 @@ def figures(value: float) -> str:
 
 def milli(row: Any, name: str) -> str:
     """A row's `name` in thousandths, with the standard deviation in `name_std` if there is one."""
-    mean, std = 1000 * getattr(row, name), 1000 * getattr(row, f"{name}_std", math.nan)
-    digits = len(figures(mean).partition(".")[2])
-    return (
-        figures(mean) if math.isnan(std) else f"{figures(mean)}\u00a0±\u00a0{number(std, digits)}"
-    )
+    return mean_milli(getattr(row, name), getattr(row, f"{name}_std", math.nan))
+
+
+def mean_milli(mean: float, std: float = math.nan) -> str:
+    shown = figures(1000 * mean)
+    digits = len(shown.partition(".")[2])
+    return shown if math.isnan(std) else f"{shown}\u00a0±\u00a0{number(1000 * std, digits)}"
 
 
 def with_interval(row: Any, name: str, form: Any = percent) -> str:
@@ -121,6 +125,12 @@ def features(name: str) -> str:
 def bold(cells: Mapping[str, Any], chosen: bool = True) -> dict[str, Any]:
     """A row for `table`, in bold if it is the chosen one."""
     return {heading: f"**{cell}**" if chosen else cell for heading, cell in cells.items()}
+
+
+def source(*functions: Callable[..., Any]) -> Markdown:
+    """The library's own code for these functions: what a notebook shows is then what runs."""
+    code = "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in functions)
+    return Markdown(f"```python\n{code}```")
 
 
 def table(rows: Iterable[Mapping[str, Any]], left: int = 1) -> Markdown:

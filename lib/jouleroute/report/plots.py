@@ -1,4 +1,4 @@
-"""One look for every figure. `curve` and `frontier` serve notebooks of the first release."""
+"""One look for every figure. The notebooks' cells do the drawing."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,6 +59,29 @@ def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any)
     return plt.subplots(rows, columns, figsize=size, dpi=200, layout="constrained", **options)[1]
 
 
+def dashed(ax: Axes, height: float, label: str | None = None) -> None:
+    """A level to read the data against, such as full depth's score or a threshold."""
+    ax.axhline(height, color=GREY, linestyle="--", lw=1, label=label)
+
+
+def error_bars(table: pd.DataFrame, name: str) -> np.ndarray:
+    """(2, rows): how far `name_low` and `name_high` lie from `name`, or 0 with no interval."""
+    ends = [table[f"{name}_{end}"] - table[name] for end in ("low", "high")]
+    return np.nan_to_num(np.abs(ends))
+
+
+def label_below(ax: Axes, xs: pd.Series, ys: pd.Series, labels: pd.Series) -> None:
+    """Write each label under its point, but for those that would overprint the one before."""
+    last = np.inf
+    for x, y, label in zip(xs, ys, labels):
+        if abs(x - last) > 0.125 * np.ptp(ax.get_xlim()):
+            ax.annotate(
+                label, (x, y), (0, -11), textcoords="offset points", ha="center", size=SMALL
+            )
+            last = x
+    ax.margins(y=0.1)
+
+
 def legend(ax: Axes, columns: int = 3) -> None:
     """Put the legend of `ax` above its figure, clear of the data. About 60 letters fit a line."""
     ax.figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=columns)
@@ -89,43 +112,6 @@ def layer_axis(ax: Axes, label: str) -> None:
 def cost_label(quantity: str) -> str:
     name, unit = UNITS[quantity]
     return f"{name.capitalize()} per text ({unit})"
-
-
-def curve(table: pd.DataFrame, unit: str, metric: str) -> None:
-    """Accuracy against layers and against cost."""
-    line, left_and_right = table[table.point != "certified"], panels(2, height=3.1, sharey=True)
-    errors = np.abs([table.accuracy_low - table.accuracy, table.accuracy_high - table.accuracy])
-    certified = (table.point == "certified").to_numpy()
-    marks = [
-        (table.reported.to_numpy() & ~certified, "o", BLUE, 4, "Reported τ"),
-        (certified, "*", RED, 12, "Certified τ"),
-    ]
-    for ax, x, scale in zip(left_and_right, ("layers", unit), (1, 1000)):
-        ax.axhline(line.accuracy.iloc[0], color=GREY, linestyle="--", lw=1, label="Full depth")
-        ax.plot(scale * line[x], line.accuracy, color=BLUE, lw=1.2)
-        for chosen, marker, colour, size, label in marks:
-            rows = table[chosen]
-            spread = scale * rows[f"{x}_std"].fillna(0)
-            style = {"fmt": marker, "color": colour, "ms": size, "lw": 0.9, "capsize": 2}
-            ax.errorbar(
-                scale * rows[x], rows.accuracy, errors[:, chosen], spread, label=label, **style
-            )
-        ax.set_xlim(left=0)
-    left, right = left_and_right
-    labelled_at = np.inf
-    for row in table[marks[0][0]].itertuples():
-        if labelled_at - row.layers < 0.13 * table.layers.max():
-            continue  # it would overprint its neighbour
-        labelled_at = row.layers
-        corner = (row.layers, row.accuracy_low)
-        left.annotate(
-            row.point, corner, (0, -11), textcoords="offset points", ha="center", size=SMALL
-        )
-    left.margins(y=0.1)
-    percent_axis(left, metric.capitalize())
-    layer_axis(left, "Mean exit layer")
-    right.set_xlabel(cost_label(unit))
-    legend(right)
 
 
 def frontier(

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.exits import guard
+from jouleroute.exits import guard, stats
 from jouleroute.exits.gates import Exits, Gate, replay
-from jouleroute.exits.stats import wilson_upper
+from jouleroute.exits.outputs import Outputs
 from jouleroute.study.run import Run
+from jouleroute.study.upgrade_choices import with_choices
 from jouleroute.tables.exits import scored
 
-EXPLORED_THRESHOLDS = (*guard.THRESHOLDS, 0.98, 0.995, 0.998, 0.999)
-WANTED_CHANCE = 0.9
+
+def intent_facts(run: Run) -> dict[str, Any]:
+    return with_choices(run, "banking77", run.facts("banking77"))
 
 
 def gate_of(row: Any) -> Gate:
@@ -34,10 +36,26 @@ def on_test(exits: Exits) -> dict[str, Any]:
     }
 
 
-def verdict(exits: Exits) -> dict[str, Any]:
+def verdict(exits: Exits, limit: float) -> dict[str, Any]:
     harmful, rows = int(exits.harmful.sum()), exits.harmful.size
-    bound, passed = wilson_upper(harmful, rows), guard.passes(harmful, rows)
+    bound, passed = stats.wilson_upper(harmful, rows), guard.passes(harmful, rows, limit)
     return {"guard_rows": rows, "guard_harmful": harmful, "guard_bound": bound, "passed": passed}
+
+
+def candidate_of(tuning: Outputs, protocol: dict[str, Any]) -> Gate:
+    # Rounded, so that a threshold such as 0.1 + 0.2 is the same when it is read from a table.
+    gates = [
+        Gate(g["kind"], round(g["threshold"], 10), g["earliest"]) for g in protocol["candidates"]
+    ]
+    return guard.choose_policy(tuning, gates, protocol["slack"])
+
+
+def cautious_policy(run: Run, tuning: Outputs, gates: list[Gate], guard_rows: int) -> Gate:
+    """The best of the gates that are likely to pass a guard with this many rows."""
+    facts = intent_facts(run)
+    protocol, chance = facts["measured_protocol"], facts["exploration"]["chance"]
+    likely = guard.likely_to_pass(tuning, gates, guard_rows, protocol["limit"], chance)
+    return guard.choose_policy(tuning, likely, protocol["slack"])
 
 
 def banking77_heads(run: Run) -> pd.DataFrame:
@@ -58,18 +76,15 @@ def banking77_heads(run: Run) -> pd.DataFrame:
 
 def banking77_guard(run: Run) -> pd.DataFrame:
     """Each seed's candidate and its verdict. No test row is read."""
-    tune, calibration, rows = (
-        run.outputs("banking77.tune"),
-        run.outputs("banking77.calibration"),
-        [],
-    )
+    tune, calibration = run.outputs("banking77.tune"), run.outputs("banking77.calibration")
+    protocol, rows = intent_facts(run)["protocol"], []
     for index, seed in enumerate(tune.seeds):
-        gate = guard.choose_policy(tune.seed(index), guard.candidates())
+        gate = candidate_of(tune.seed(index), protocol)
         tuned = replay(tune.seed(index), gate)
         rows.append(
             {"seed": seed, **asdict(gate)}
             | {"tuning_accuracy": tuned.correct.mean(), "tuning_layers": tuned.layer.mean()}
-            | verdict(replay(calibration.seed(index), gate))
+            | verdict(replay(calibration.seed(index), gate), protocol["limit"])
         )
     return pd.DataFrame(rows)
 
@@ -100,49 +115,91 @@ def banking77_policies(run: Run) -> pd.DataFrame:
 
 
 def banking77_timing(run: Run) -> pd.DataFrame:
+    """Full depth, then the first seed's candidate, unless another gate was the one timed."""
     calls = pd.DataFrame(run.measurement("banking77")["calls"]).groupby("path", sort=False)
-    return calls.agg(
+    table = calls.agg(
         calls=("seconds", "size"),
         median_seconds=("seconds", "median"),
         mean_seconds=("seconds", "mean"),
         blocks_run=("blocks", "sum"),
     ).reset_index()
+    first, tune = run.table("banking77_guard").iloc[0], run.outputs("banking77.tune")
+    timed = candidate_of(tune.seed(0), intent_facts(run)["measured_protocol"])
+    table.loc[1, "path"] = candidate_name(first)
+    return table if gate_of(first) == timed else table[:1]
 
 
 def guard_strictness(run: Run) -> pd.DataFrame:
-    sizes = run.facts("banking77")["rows"]
+    facts = intent_facts(run)
+    sizes, limit = facts["rows"], facts["protocol"]["limit"]
     return pd.DataFrame(
         {
             "harm_rate": rate,
-            "pass_chance": guard.pass_chance(rate, sizes["calibration"]),
-            "fresh_pass_chance": guard.pass_chance(rate, sizes["fresh"]),
-            "rows_for_80_percent": guard.rows_for_chance(rate) or np.nan,
+            "pass_chance": guard.pass_chance(rate, sizes["calibration"], limit),
+            "fresh_pass_chance": guard.pass_chance(rate, sizes["fresh"], limit),
+            "rows_for_80_percent": guard.rows_for_chance(rate, limit) or np.nan,
         }
-        for rate in (0.001, 0.0025, 0.005, 0.0075, 0.01)
+        for rate in limit * np.array([0.1, 0.25, 0.5, 0.75, 1])
     )
+
+
+# Outside the protocol. Each policy here is tested once, so the choices stay as they were measured.
 
 
 def explore_candidates(run: Run) -> pd.DataFrame:
     """Each backbone and pooling's best cautious gate, and the one chosen, on tuning rows alone."""
-    facts, rows = run.facts("banking77"), []
+    facts, rows = intent_facts(run), []
     for features in facts["explored"]:
         tune = run.outputs(f"explore.{features}.tune")
-        gates = guard.candidates(EXPLORED_THRESHOLDS, earliest=range(1, tune.depth // 2 + 1))
-        likely = guard.likely_to_pass(tune, gates, facts["rows"]["fresh"], WANTED_CHANCE)
-        gate = guard.choose_policy(tune, likely)
-        rows.append(
-            {"features": features, "gates": len(gates), "depth": tune.depth, **asdict(gate)}
-        )
-        rows[-1] |= on_test(replay(tune, gate))
+        gates = guard.candidates(facts["exploration"]["levels"], range(1, tune.depth // 2 + 1))
+        gate = cautious_policy(run, tune, gates, facts["rows"]["fresh"])
+        row = {"features": features, "gates": len(gates), "depth": tune.depth, **asdict(gate)}
+        rows.append(row | on_test(replay(tune, gate)))
     table = pd.DataFrame(rows)
-    contenders = table[table.accuracy >= table.accuracy.max() - guard.ACCURACY_SLACK]
-    return table.assign(chosen=table.index == contenders.blocks_skipped.idxmax())
+    close = table[table.accuracy >= table.accuracy.max() - facts["measured_protocol"]["slack"]]
+    return table.assign(chosen=table.index == close.blocks_skipped.idxmax())
 
 
 def explore_result(run: Run) -> pd.DataFrame:
     """The one chosen policy, on the fresh guard rows and on the test rows."""
     chosen = run.table("explore_candidates").query("chosen").iloc[0]
-    gate = gate_of(chosen)
+    gate, limit = gate_of(chosen), intent_facts(run)["measured_protocol"]["limit"]
     row = {"features": chosen.features, "depth": chosen.depth, **asdict(gate)}
-    row |= verdict(replay(run.outputs("explore.fresh"), gate))
+    row |= verdict(replay(run.outputs("explore.fresh"), gate), limit)
     return pd.DataFrame([row | on_test(replay(run.outputs("explore.test"), gate))])
+
+
+def explore_fixed_depths(run: Run) -> pd.DataFrame:
+    """Every explored head by itself. `accuracy` is empty where the test rows were not scored."""
+    rows, chosen = [], run.table("explore_result").features[0]
+    for features in run.facts("banking77")["explored"]:
+        tune, name = run.outputs(f"explore.{features}.tune"), f"explore.{features}.test"
+        name = "explore.test" if features == chosen else name
+        test = run.outputs(name).correct[0].mean(0) if run.holds(f"outputs/{name}.npz") else np.nan
+        scores = {"tuning_accuracy": tune.correct[0].mean(0), "accuracy": test}
+        rows.append(pd.DataFrame({"features": features, "layer": tune.layers, **scores}))
+    return pd.concat(rows, ignore_index=True)
+
+
+def intents_trained(run: Run) -> pd.DataFrame:
+    """The trained encoder's one policy: chosen on some rows, guarded on others, then tested."""
+    choosing, guarding, test = (run.outputs(f"intents.{s}") for s in ("choose", "guard", "test"))
+    facts = intent_facts(run)
+    gates = guard.candidates(facts["trained_levels"], range(1, choosing.depth // 2 + 1))
+    gate = cautious_policy(run, choosing, gates, len(guarding.ids))
+    row = {"depth": test.depth, "choosing_rows": len(choosing.ids), **asdict(gate)}
+    row |= verdict(replay(guarding, gate), facts["measured_protocol"]["limit"])
+    return pd.DataFrame([row | on_test(replay(test, gate))])
+
+
+def intents_cut(run: Run) -> pd.DataFrame:
+    """The same encoder cut short and trained alike. `change` is the policy's lead over it."""
+    routed = replay(run.outputs("intents.test"), gate_of(run.table("intents_trained").iloc[0]))
+    rows = []
+    for depth in run.facts("intents")["cuts"]:
+        right = run.outputs(f"intents.cut-{depth}").correct[0, :, 0]
+        lead = routed.correct[0].astype(int) - right
+        low, high = stats.paired_interval(lead)
+        change = {"change": lead.mean(), "change_low": low, "change_high": high}
+        rows.append({"layers": depth, **scored(right), **change})
+    return pd.DataFrame(rows)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jouleroute.energy.ratios import paired_ratio
 from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
 from jouleroute.exits.stats import bootstrap, interval, spread
 from jouleroute.study.run import Run
-from jouleroute.tables.exits import CERTIFIED, certified, point_name, points, reported_thresholds
+from jouleroute.tables.exits import CERTIFIED, certificate, point_name, points, reported_thresholds
 from jouleroute.tables.timings import (
     QUANTITIES,
     over_trace,
@@ -28,6 +29,8 @@ SENSOR_CHECK = "Counter against power"
 # What notebook 03 measures, then notebook 06 and the benchmark.
 _OWN_MEASUREMENTS = ("depths", "live", "discarded")
 _LATER_MEASUREMENTS = ("rivals", "graphs", "modules")
+_FLAG_COLUMNS = ["check", "raised", "detail"]
+Check = tuple[bool | None, str]  # whether it is raised, if it could be made, and the detail
 
 
 def windows(run: Run) -> pd.DataFrame:
@@ -109,15 +112,18 @@ def cost_curve(run: Run) -> pd.DataFrame:
 def live_thresholds(run: Run) -> dict[str, float]:
     """By workload, the thresholds at which the saved router itself is, or was, measured."""
     then = Run(run.folder, run.measured_with)
-    same = then.settings.tolerance == run.settings.tolerance
-    table = run.table("certified") if same else certified(then)
+    certified = certificate(then, grid="measured_grid").threshold(then.settings.tolerance)
     taus = [] if then.settings.curve_only else reported_thresholds(then)
     reported = {point_name(tau): tau for tau in taus}
-    return {FULL: FULL_DEPTH.threshold, **reported, CERTIFIED: float(table.threshold[0])}
+    return {FULL: FULL_DEPTH.threshold, **reported, CERTIFIED: float(certified)}
 
 
 def timed_points(run: Run) -> dict[str, tuple[str, float]]:
-    """By point, the live workload and its τ. Only the τ that is certified now has that name."""
+    """By point, the live workload and its τ.
+
+    A new tolerance or grid on stored evidence may certify another τ than the one that was timed.
+    The timed one then goes by its number, and the new one appears only if it too was timed.
+    """
     timed = {name: (name, tau) for name, tau in live_thresholds(run).items()}
     then, now = timed.pop(CERTIFIED), run.table("certified").threshold[0]
     if np.isclose(then[1], now, rtol=1e-9, atol=0):
@@ -164,58 +170,45 @@ def live_savings(run: Run) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def live_costs(run: Run) -> pd.DataFrame:
-    """The live router beside the weighted depths, for the same seed on the same rows."""
-    rows = []
-    for point, (workload, threshold) in timed_points(run).items():
-        exits, layers = exits_run(run, "live", workload, threshold)
-        row = {"point": point, "threshold": threshold, **layers}
+def with_exits(batch: int) -> str:
+    """The workload of a discarded method at a τ. At full depth, it goes by the number alone."""
+    return f"{batch}, exits"
+
+
+def batch_costs(run: Run) -> pd.DataFrame:
+    """A text's cost at full depth by the texts in its batch, and as a multiple of a full one's."""
+    batches = run.measurement("discarded")["batches"]
+    table = ratios(run, "discarded", str(batches[-1])).set_index("workload")
+    return table.loc[list(map(str, batches))].set_axis(batches).reset_index(names="batch")
+
+
+def discarded_methods(run: Run) -> pd.DataFrame:
+    """By the two discarded methods and the kept one: a text's full cost, and one τ's saving."""
+    record, rows = run.measurement("discarded"), []
+    threshold, full = record["threshold"], record["batches"][-1]
+    for method, batch in {"Batches of one": 1, "Shrinking batches": full}.items():
+        compared = ratios(run, "discarded", str(batch)).set_index("workload")
+        exits, layers = exits_run(run, "discarded", with_exits(batch), threshold)
+        row = {"method": method, "batch": batch, "threshold": threshold}
+        row |= {"pairs": compared.pairs.iloc[0], **layers}
         for quantity in measured(run):
-            live = by_capture(run.table("windows"), "live", quantity)
-            costs = head_costs(run, quantity)
-            row |= mean_and_std(quantity, live[workload])
-            row |= mean_and_std(f"{quantity}_saved", 1 - live[workload] / live[FULL])
-            row[f"{quantity}_weighted"] = weighted(costs, exits).mean()
-            row[f"{quantity}_weighted_saved"] = (1 - weighted(costs, exits) / costs[:, -1]).mean()
+            row[quantity] = compared[quantity][str(batch)]
+            row |= saving(compared.loc[with_exits(batch)], quantity)
         rows.append(row)
-    return pd.DataFrame(rows)
+    # The method that is kept, on the very rows of the shrinking batches.
+    kept = rows[-1] | {"method": "Full batches", "pairs": run.settings.captures}
+    for quantity in measured(run):
+        costs = head_costs(run, quantity)
+        names = [f"{quantity}_ratio{end}" for end in ("", "_low", "_high")]
+        ratio = pd.Series(paired_ratio(weighted(costs, exits), costs[:, -1]), names)
+        kept |= {quantity: costs[:, -1].mean(), **saving(ratio, quantity)}
+    return pd.DataFrame([*rows, kept])
 
 
 def flags(run: Run) -> pd.DataFrame:
     """Signs of a faulty measurement. `raised` is empty where the check could not be made."""
-    table, unit = run.table("windows"), cost_unit(run)
-    depth, excess = run.facts("task")["depth"], []
-    curve, live = run.table("cost_curve").query("reported"), run.table("live_costs")
-    for frame, layers_saved in ((curve, 1 - curve.layers / depth), (live, live.layers_saved)):
-        error = frame[f"{unit}_saved_std"].fillna(0) / np.sqrt(run.settings.captures)
-        excess.append((frame[f"{unit}_saved"] - layers_saved - 2 * error).max())
-    checks: dict[str, tuple[bool | None, str]] = {
-        "Saving above the layer saving": (
-            bool(max(excess) > 0.03),
-            f"at most {100 * max(max(excess), 0):.1f} points beyond the captures' noise; limit 3",
-        )
-    }
-    unmetered = ("Idle drift", "Thermal pressure", "Net energy at or below zero", "Clock alignment")
-    checks |= dict.fromkeys(unmetered, (None, "no meter"))
-    if "log" in table:
-        length = table.end - table.start
-        net_watts = (table.net_joules * table.examples / length).median()
-        drift = (table.idle_watts_after - table.idle_watts_before).abs().max()
-        pressure = sorted(set(table.thermal_pressure.dropna()))
-        doubt, empty = (table.clock_doubt / length).max(), int((table.net_joules <= 0).sum())
-        checks |= {
-            "Idle drift": (
-                bool(drift > 0.03 * net_watts),
-                f"idle moved {drift:.2f} W in a capture; limit 3% of the work's {net_watts:.1f} W",
-            ),
-            "Thermal pressure": (
-                pressure != ["Nominal"] if pressure else None,
-                ", ".join(pressure) or "not in this meter's log",
-            ),
-            "Net energy at or below zero": (empty > 0, f"{empty} of {len(table)} windows"),
-            "Clock alignment": (bool(doubt > 0.05), f"doubt is {doubt:.1%} of a window; limit 5%"),
-        }
-    if "cpu_seconds" in run.measurement("live")["captures"][0]["windows"][0]:  # from format 2
+    checks = {"Saving above the layer saving": _excess_saving(run), **_meter_checks(run)}
+    if "cpu_seconds" in run.measurement("live")["captures"][0]["windows"][0]:
         checks["Device not kept busy"] = _underused(rounds(run).dropna(subset="busy"))
     if compared := _sensors(run, _OWN_MEASUREMENTS):
         checks[SENSOR_CHECK] = compared
@@ -231,7 +224,53 @@ def sensor_flag(run: Run) -> pd.DataFrame:
     return pd.DataFrame([(SENSOR_CHECK, *compared)] if compared else [], columns=_FLAG_COLUMNS)
 
 
-def _sensors(run: Run, measurements: Sequence[str]) -> tuple[bool, str] | None:
+def _excess_saving(run: Run) -> Check:
+    """Fixed costs remain at any depth, so no τ can save a larger share of cost than of layers."""
+    unit, depth = cost_unit(run), run.facts("task")["depth"]
+    curve = run.table("cost_curve").query("reported")
+    # For each τ, weighted and then live: the cost saved, its deviation, and the layers saved.
+    savings = list(
+        zip(curve[f"{unit}_saved"], curve[f"{unit}_saved_std"], 1 - curve.layers / depth)
+    )
+    live = by_capture(run.table("windows"), "live", unit)
+    for workload, threshold in timed_points(run).values():
+        saved, layers = (
+            1 - live[workload] / live[FULL],
+            exits_run(run, "live", workload, threshold)[1],
+        )
+        savings.append((saved.mean(), saved.std(), layers["layers_saved"]))
+    cost_saved, deviation, layers_saved = np.transpose(savings)
+    error = np.nan_to_num(deviation) / np.sqrt(run.settings.captures)
+    excess = max(np.nanmax(cost_saved - layers_saved - 2 * error), 0)
+    detail = f"at most {100 * excess:.1f} points beyond the captures' noise; limit 3"
+    return bool(excess > 0.03), detail
+
+
+def _meter_checks(run: Run) -> dict[str, Check]:
+    table = run.table("windows")
+    if "log" not in table:
+        names = ("Idle drift", "Thermal pressure", "Net energy at or below zero", "Clock alignment")
+        return dict.fromkeys(names, (None, "no meter"))
+    length = table.end - table.start
+    net_watts = (table.net_joules * table.examples / length).median()
+    drift = (table.idle_watts_after - table.idle_watts_before).abs().max()
+    pressure = sorted(set(table.thermal_pressure.dropna()))
+    doubt, empty = (table.clock_doubt / length).max(), int((table.net_joules <= 0).sum())
+    return {
+        "Idle drift": (
+            bool(drift > 0.03 * net_watts),
+            f"idle moved {drift:.2f} W in a capture; limit 3% of the work's {net_watts:.1f} W",
+        ),
+        "Thermal pressure": (
+            pressure != ["Nominal"] if pressure else None,
+            ", ".join(pressure) or "not in this meter's log",
+        ),
+        "Net energy at or below zero": (empty > 0, f"{empty} of {len(table)} windows"),
+        "Clock alignment": (bool(doubt > 0.05), f"doubt is {doubt:.1%} of a window; limit 5%"),
+    }
+
+
+def _sensors(run: Run, measurements: Sequence[str]) -> Check | None:
     held = (name for name in measurements if run.holds(f"logs/{name}-*"))
     if not (gaps := [ratio - 1 for name in held for ratio in over_trace(run, name)]):
         return None
@@ -243,7 +282,7 @@ def _sensors(run: Run, measurements: Sequence[str]) -> tuple[bool, str] | None:
     )
 
 
-def _underused(table: pd.DataFrame) -> tuple[bool | None, str]:
+def _underused(table: pd.DataFrame) -> Check:
     if table.empty:
         return None, "a GPU's load is known only from its meter"
     # One short window in hundreds may meet another program, and moves no mean.
@@ -253,6 +292,3 @@ def _underused(table: pd.DataFrame) -> tuple[bool | None, str]:
         f"busy {least:.0%} of the time in a workload's worst capture; limit {BUSY_ENOUGH:.0%}, "
         f"which {table.underused.sum()} of {len(table)} windows missed",
     )
-
-
-_FLAG_COLUMNS = ["check", "raised", "detail"]

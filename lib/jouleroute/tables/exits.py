@@ -1,26 +1,33 @@
-"""Accuracy and depth on the reported rows (notebooks 01 and 02)."""
+"""Accuracy and depth (notebooks 01 and 02), and how training went (01b)."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jouleroute.errors import JouleRouteError
 from jouleroute.exits import selection
 from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.exits.stats import wilson
 from jouleroute.study.run import Run
+from jouleroute.study.upgrade_choices import with_choices
 
 CERTIFIED = "certified"
+LOSS_POINTS = 50  # about this many to a line of the training loss
 
 
 def class_count(run: Run) -> int:
     return len(run.facts("task")["classes"])
 
 
+def head_facts(run: Run) -> dict[str, Any]:
+    return with_choices(run, "heads", run.facts("heads"))
+
+
 def trained(run: Run) -> bool:
     """Whether the router is on the model that notebook 01b trained. Notebook 02 may decline it."""
-    return run.settings.train and run.facts("heads").get("trained", True)
+    return run.settings.train and head_facts(run)["trained"]
 
 
 def taught(run: Run) -> bool:
@@ -29,8 +36,8 @@ def taught(run: Run) -> bool:
 
 
 def class_guard(run: Run) -> ClassGuard | None:
-    """None for the two replications, and for runs whose release looked at no class."""
-    if not (run.settings.protect or run.facts("heads").get("converged")):
+    """Classes are watched where the heads were run to convergence, or a class is protected."""
+    if not (run.settings.protect or head_facts(run)["converged"]):
         return None
     classes = run.facts("task")["classes"]
     return ClassGuard(len(classes), selection.positions(run.settings.protect, classes))
@@ -76,9 +83,12 @@ def scored(correct: np.ndarray) -> dict[str, Any]:
     return counts | {"accuracy": correct.mean(), "accuracy_low": low, "accuracy_high": high}
 
 
-def certificate(run: Run, seed: int = 0) -> Certificate:
-    outputs = run.outputs("certify").seed(seed)
-    thresholds = selection.grid("entropy", class_count(run), len(outputs.layers))
+def certificate(run: Run, seed: int = 0, grid: str = "grid") -> Certificate:
+    """One seed's counts along notebook 02's `grid`, or along its `measured_grid`."""
+    outputs, thresholds = run.outputs("certify").seed(seed), head_facts(run)[grid]
+    # The first threshold is served when nothing passes, so it has to be full depth.
+    if thresholds[:1] != [0] or thresholds != sorted(set(thresholds)):
+        raise JouleRouteError("The grid of thresholds has to start at 0, and rise from there.")
     reference = outputs.labels if taught(run) else None
     return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run))
 
@@ -98,9 +108,7 @@ def layer_accuracy(run: Run) -> pd.DataFrame:
 
 
 def curve(run: Run) -> pd.DataFrame:
-    outputs = run.outputs("report")
-    grid = selection.grid("entropy", class_count(run), len(outputs.layers))
-    rows = []
+    outputs, grid, rows = run.outputs("report"), head_facts(run)["grid"], []
     for threshold in sorted({*grid, *reported_thresholds(run)}):
         exits = replay(outputs, Gate("entropy", threshold))
         for index, seed in enumerate(outputs.seeds):
@@ -151,4 +159,25 @@ def by_class(run: Run) -> pd.DataFrame:
                     "layers": exits.layer[0, chosen].mean(),
                 }
             )
+    return pd.DataFrame(rows)
+
+
+def training_loss(run: Run) -> pd.DataFrame:
+    """The mean loss over short runs of steps. `cut` is 0 for the model that was trained to exit."""
+    rows = []
+    for cut, losses in run.facts("training_steps").items():
+        size = max(1, len(losses) // LOSS_POINTS)
+        for start in range(0, len(losses), size):
+            part = losses[start : start + size]
+            rows.append({"cut": int(cut), "step": start + len(part), "loss": sum(part) / len(part)})
+    return pd.DataFrame(rows)
+
+
+def training_layers(run: Run) -> pd.DataFrame:
+    """Each layer's head on the tuning rows, before training and after."""
+    rows = []
+    for model in ("untrained", "trained"):
+        outputs = run.outputs(f"training.{model}.tune")
+        for layer, accuracy in zip(outputs.layers, outputs.correct[0].mean(0)):
+            rows.append({"model": model, "layer": layer, "accuracy": accuracy})
     return pd.DataFrame(rows)

@@ -77,9 +77,8 @@ def intervals(run: Run) -> pd.DataFrame:
         if unit:  # captures are resampled too, so that their spread widens the interval
             drawn = stats.resampling_weights(np.random.RandomState(1), len(costs), stats.RESAMPLES)
             weights = np.vstack([np.full(len(costs), 1 / len(costs)), drawn])
-            statistics["cost_saved"] = 1 - (weights * means[:, 5:]).sum(1) / (
-                weights @ costs[:, -1]
-            )
+            routed, full_depth = (weights * means[:, 5:]).sum(1), weights @ costs[:, -1]
+            statistics["cost_saved"] = 1 - routed / full_depth
         row = {"point": point}
         for name, draws in statistics.items():
             low, high = stats.interval(draws[1:])
