@@ -128,6 +128,7 @@ def test_add_a_class_and_train_on_month_after_month(base, tmp_path, monkeypatch,
 
     for path in (path for path in tmp_path.glob("runs/**/*") if path.is_file()):
         assert not any(text.encode() in path.read_bytes() for text, _ in NEW_CLASS), path
+        assert b"/.draft" not in path.read_bytes(), path
 
 
 def test_a_branch_that_fails_leaves_no_folder(base, tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ from notebooks import code_cells, execute
     ("arguments", "cause"),
     [
         (["run", "sample", "-p", "seed", "1"], "Did you mean seeds"),
-        (["run", "sample", "-p", "seeds", "7"], "takes list"),
+        (["run", "sample", "-p", "seeds", "7"], "seeds cannot be 7: it should be a valid list"),
         (["run", "sample", "-p", "seeds", "[1, 1]"], "repeats a seed"),
         (["run", "sample", "-p", "seeds", "[1,"], "not valid YAML"),
         (["run", "sample", "--tolerance", "2"], "share below 1"),

@@ -97,7 +97,7 @@ def test_a_full_disk_leaves_the_whole_of_the_last_report(heads_run, tmp_path, mo
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(shutil, "copyfile", filling)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match="No space.*index.pdf"):
         Run(heads_run).save_report(pages(tmp_path / "new", "newer"))
     assert contents(heads_run) == before
 

@@ -1,19 +1,25 @@
 """Where the project's files live, and how they are written and hashed."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
+from safetensors import SafetensorError
 
 from jouleroute.errors import JouleRouteError
 
 PACKAGE = Path(__file__).parent
 # A wheel carries notebooks/, report/ and data/ inside the package; a checkout has them on top.
 BUNDLED = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
+_WORK = ".replacing"  # holds `old`, `new`, and `current`, which links to one of them
 
 
 def cache_folder() -> Path:
@@ -23,15 +29,129 @@ def cache_folder() -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put `path` in the error of a failed write that names no file, as a full disk's does not."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"{error}: '{path}'") from error
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
-        yield scratch
+        with naming(path):
+            yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield an empty folder and an empty list: the files to put into `folder`, and those to remove.
+
+    Once the block has finished, all of that happens in one step. However the process ends, any
+    program finds all of the old files in `folder`, or all of the new. Its other files stay.
+    """
+    work, lock, is_new = folder / _WORK, folder / f"{_WORK}.lock", not folder.exists()
+    removed: list[str] = []
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        try:
+            finish_replacing(folder)
+            (work / "new").mkdir(parents=True)
+            with naming(folder):
+                yield work / "new", removed
+            _switch(folder, sorted({*files_in(work / "new"), *removed}))
+        finally:
+            finish_replacing(folder)
+            lock.unlink()
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _switch(folder: Path, names: list[str]) -> None:
+    """Turn each file into a link through `current`, so that one rename switches them all.
+
+    Renaming the folder itself would be simpler, but it may be a mount point or someone's current
+    directory, and it holds files that are not ours.
+    """
+    work = folder.resolve() / _WORK
+    for name in names:
+        if not (folder / name).parent.resolve().is_relative_to(work.parent):
+            raise JouleRouteError(f"{folder / name} lies behind a link that leads out of {folder}.")
+    try:
+        (work / "current").symlink_to("old")
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        # This file system has no links, so the files are renamed one by one, the JSON last.
+        for name in sorted(names, key=lambda name: name.endswith(".json")):
+            _move_or_remove(work / "new" / name, folder / name)
+        return
+    for name in names:
+        if (folder / name).exists():
+            link_or_copy(folder / name, work / "old" / name)
+    for name in names:
+        _point(folder / name, work / "current" / name, work)
+    _point(work / "current", work / "new", work)
+
+
+def _point(link: Path, target: Path, work: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    (work / "link").symlink_to(os.path.relpath(target, link.parent.resolve()))
+    (work / "link").replace(link)
+
+
+def finish_replacing(folder: Path) -> None:
+    """Turn the links that a switch left back into the files that they show. It takes no space."""
+    if (work := folder / _WORK).exists():
+        for name in {*files_in(work / "old"), *files_in(work / "new")}:
+            if is_switching(folder / name):
+                _move_or_remove(work / "current" / name, folder / name)
+        shutil.rmtree(work)
+
+
+def is_switching(path: Path) -> bool:
+    """Whether this is one of the links that `replacing` makes for a moment."""
+    return path.is_symlink() and _WORK in path.readlink().parts
+
+
+def _move_or_remove(source: Path, target: Path) -> None:
+    if source.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+    else:
+        target.unlink(missing_ok=True)
+        with suppress(OSError):  # it stops at the first folder that is not empty
+            os.removedirs(target.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file a second name, which takes no space where the file system has hard links."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        copy_file(source, target)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with atomically(target) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def files_in(folder: Path) -> list[str]:
+    """Every file below `folder`, as a path from it."""
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
 def write_json(path: Path, content: Any, indent: int | None = 1) -> None:

@@ -1,23 +1,25 @@
 """Run a study: its notebooks in order through papermill, then the report."""
 
 import logging
+import shutil
 import sys
 import tempfile
-from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock, Timeout
 
 from jouleroute.backbones import sources
 from jouleroute.devices import choose_device, hardware
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import BUNDLED, content_hash, read_json
+from jouleroute.files import BUNDLED, atomically, content_hash, naming, write_json
 from jouleroute.report import quarto
-from jouleroute.study import branching, inputs, provenance, readable, undoing
-from jouleroute.study.folder import is_executed_copy, require_outside
+from jouleroute.study import folder as folders
+from jouleroute.study import inputs, opening, readable, reuse
+from jouleroute.study import manifest as manifests
 from jouleroute.study.run import Run, open_run
 from jouleroute.study.stages import NOTEBOOKS, applicable, needs
 from jouleroute.tables import UpToDateRun
@@ -46,13 +48,17 @@ def run_study(
         if from_run and evidence:
             raise JouleRouteError("Give --from or --evidence, not both.")
         source = Run(evidence) if evidence else None
-        if from_run:
-            run = branching.branch(Run(from_run), study, out, settings)
+        earlier = Run(from_run) if from_run else None
+        if earlier:
+            run = open_run(study, earlier.folder, settings, keep_settings=True)
+            folder, key = opening.settle_from(earlier.folder, run.settings, out)
+            run.manifest = (manifests.stored(folder) or run.manifest) | {"branch": key}
         else:
             run = open_run(study, out, settings, only is not None, evidence)
+            folder = run.folder
         stages = _stages(run, only, source)
-        _require_no_own_notebooks(run, stages)
-        require_outside(run.folder, run.manifest, run.settings.models())
+        _require_no_own_notebooks(folder, stages)
+        folders.require_outside(folder, run.manifest, run.settings.models())
         if not source:
             if "01" in stages and not from_run:
                 readable.choose_model(run)
@@ -64,31 +70,107 @@ def run_study(
             except JouleRouteError as error:
                 _say(f"The results will be saved, but not rendered. {error}")
 
-        run.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(FileLock(run.folder / ".run.lock", timeout=0))
-        except Timeout:
-            raise JouleRouteError(f"Another run is writing to {run.folder}.") from None
-        if from_run:
-            stack.enter_context(branching.removed_on_failure(Run(from_run), run.folder))
-        meter = None if source else _meter(run, stages, stack)
-        if from_run:
-            branching.fill(Run(from_run), run)
-        with undoing.put_back_on_failure(run.folder):
-            run.adopt_settings()
+        stack.enter_context(folders.locked(folder))
+        draft, forced = folder / folders.DRAFT, only is not None
+        with ExitStack() as measuring:
+            measuring.enter_context(_explaining_failure(folder, earlier))
+            meter = None if source else _meter(run, stages, measuring)
+            _open_draft(draft, run, earlier, resume=not forced)
             for stage in stages:
-                _execute(Run(run.folder), stage, meter, source, forced=only is not None)
+                _execute(Run(draft), stage, meter, source, forced)
+                if _only_adds(folder, earlier):
+                    _commit(draft)
             if source and source.done("bench"):
-                _borrow_benchmark(Run(run.folder), source)
+                _take_benchmark(Run(draft), source)
+        _finish(draft, report)
+    return Run(folder)
+
+
+def _open_draft(draft: Path, run: Run, earlier: Run | None, resume: bool) -> None:
+    """Start with all that still holds: from an interrupted command, the folder, and `--from`."""
+    if not (resume and manifests.stored(draft)):
+        folders.discard(draft)
+    for unfinished in draft.glob(f"{folders.DRAFT}-*"):
+        folders.discard(unfinished)
+    with folders.locked(draft):
+        manifest = manifests.stored(draft) or manifests.empty()
+        manifest |= {key: run.manifest[key] for key in ("reason", "branch") if key in run.manifest}
+        manifest["settings"] = asdict(run.settings)
+        reuse.take_valid(draft, manifest, draft.parent)
+        if earlier:
+            reuse.take_valid(draft, manifest, earlier.folder)
+
+
+def _has_new_results(folder: Path, earlier: Run | None) -> bool:
+    """Whether the draft has finished a stage that neither the folder nor `--from` holds."""
+
+    def results(place: Path) -> set[str]:
+        return set(manifests.identities(manifests.stored(place) or manifests.empty()).values())
+
+    known = results(folder) | (results(earlier.folder) if earlier else set())
+    return bool(results(folder / folders.DRAFT) - known)
+
+
+def _only_adds(folder: Path, earlier: Run | None) -> bool:
+    """Whether the draft can be shown before the end, as a first run's can, with nothing lost."""
+    old, new = manifests.stored(folder) or manifests.empty(), manifests.read(folder / folders.DRAFT)
+    loses = old["report"] or manifests.identities(old).keys() - new["stages"].keys()
+    return not loses and _has_new_results(folder, earlier)
+
+
+def _commit(draft: Path) -> None:
+    manifest = manifests.read(draft)
+    files = [*manifests.listed(manifest), *folders.executed_copies(draft, manifest["stages"])]
+    folders.commit_draft(draft, manifest, files)
+
+
+def _finish(draft: Path, report: bool) -> None:
+    """Render the draft, commit it, and give the verdict. A failed report withholds neither."""
     from jouleroute.report.advice import closing_words
     from jouleroute.report.rendering import render
 
+    failure = None
     try:
         if report:
-            render(run.folder)
-    finally:  # a report that cannot be rendered does not withhold the verdict
-        _say(closing_words(UpToDateRun(run.folder)))
-    return Run(run.folder)
+            render(draft)
+    except JouleRouteError as error:
+        failure = folders.without_drafts(str(error))
+    _commit(draft)
+    folders.discard(draft)
+    _say(closing_words(UpToDateRun(draft.parent)))
+    if failure:
+        raise JouleRouteError(failure)
+
+
+@contextmanager
+def _explaining_failure(folder: Path, earlier: Run | None) -> Iterator[None]:
+    """Say what a failed command leaves. A draft stays only if there is something to resume."""
+    draft, before = folder / folders.DRAFT, manifests.stored(folder)
+    try:
+        yield
+    except (JouleRouteError, OSError) as error:
+        copied = folders.files_under(earlier.folder, "logs") if earlier else []
+        measured = any(f"logs/{log.name}" not in copied for log in draft.glob("**/logs/*"))
+        now, resumable = manifests.stored(folder), _has_new_results(folder, earlier)
+        if earlier and not (now or resumable or measured):
+            shutil.rmtree(draft, ignore_errors=True)
+            (folder / folders.LOCK).unlink()
+            with suppress(OSError):  # it holds a file of the user's
+                folder.rmdir()
+            raise JouleRouteError(f"{error}\nNothing was left in {folder}.") from error
+        lines = [str(error)]
+        if now:
+            state = "is as it was" if now == before else "holds the notebooks that finished"
+            lines += [f"{folder} {state}."]
+        if resumable or now != before:
+            lines += ["The same command goes on from where this one stopped."]
+        else:
+            with suppress(OSError):
+                folders.discard(draft)
+        raise JouleRouteError("\n".join(lines)) from error
+    finally:
+        with suppress(OSError):  # on a full disk, the logs wait in the draft
+            folders.keep_logs(draft)
 
 
 def _stages(run: Run, only: Collection[str] | None, source: Run | None) -> list[str]:
@@ -106,9 +188,9 @@ def _stages(run: Run, only: Collection[str] | None, source: Run | None) -> list[
     return [stage for stage in possible if stage in wanted]
 
 
-def _require_no_own_notebooks(run: Run, stages: list[str]) -> None:
-    for path in (run.folder / "notebooks" / NOTEBOOKS[stage] for stage in stages):
-        if path.exists() and not is_executed_copy(path):
+def _require_no_own_notebooks(folder: Path, stages: list[str]) -> None:
+    for path in (folder / "notebooks" / NOTEBOOKS[stage] for stage in stages):
+        if path.exists() and not folders.is_executed_copy(path):
             raise JouleRouteError(f"A run would overwrite {path}, which is yours. Move it away.")
 
 
@@ -125,11 +207,11 @@ def _meter(run: Run, stages: list[str], stack: ExitStack) -> str | None:
     return meter.name if meter else None
 
 
-def _borrow_benchmark(run: Run, source: Run) -> None:
+def _take_benchmark(run: Run, source: Run) -> None:
     if run.settings.tolerance != source.settings.tolerance:
         _say("The benchmark is left out: it timed routers certified for another tolerance.")
     elif not run.done("bench") and all(run.done(s) == source.done(s) for s in NOTEBOOKS):
-        run.borrow(source, "bench")
+        reuse.take_evidence(run.folder, run.manifest, source.folder, "bench", tables=True)
 
 
 def _execute(run: Run, stage: str, meter: str | None, evidence: Run | None, forced: bool) -> None:
@@ -137,7 +219,8 @@ def _execute(run: Run, stage: str, meter: str | None, evidence: Run | None, forc
 
     name = NOTEBOOKS[stage]
     source, target = BUNDLED / "notebooks" / name, run.folder / "notebooks" / name
-    parameters = {"run_dir": str(run.folder)}
+    # Spelt out, since Path would drop a leading "./", and `without_drafts` looks for the slash.
+    parameters = {"run_dir": f"{run.folder.parent}/{run.folder.name}"}
     if evidence:
         parameters["evidence"] = str(evidence.folder)
         measured_by = [evidence.manifest["stages"][stage]["identity"]]
@@ -146,43 +229,50 @@ def _execute(run: Run, stage: str, meter: str | None, evidence: Run | None, forc
             hardware(choose_device(run.settings.device)),
             stage in ("03", "06") and meter,
         ]
-    context = content_hash([provenance.code_hash(source), *measured_by])
+    context = content_hash([manifests.code_hash(source), *measured_by])
     unchanged = run.done(stage) and run.manifest["stages"][stage]["context"] == context
     # 01 always runs: it is what notices that the data or the weights have changed.
     if unchanged and run.intact(stage) and stage != "01" and not forced:
         _say(f"{name}: up to date")
         return
     _say(f"{name}: running")
+    if stage in run.manifest["stages"]:
+        _set_context(run, stage, "running")  # `Run.finish` clears it
     target.parent.mkdir(exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    # Written aside, so that a killed run leaves no cut-off notebook to be taken for a user's own.
-    scratch = target.with_name(f".{name}")
+    executed = target.with_name(f".{name}")  # papermill saves it after every cell
     try:
-        papermill.execute_notebook(
-            # papermill formats its paths as templates.
-            *(str(path).replace("{", "{{").replace("}", "}}") for path in (source, scratch)),
-            parameters=parameters,
-            progress_bar=False,
-            log_output=True,
-            stderr_file=sys.stderr,
-            start_timeout=300,
-            # A kernel is interrupted as it is shut down, and would log that as an error.
-            extra_arguments=["--log-level=CRITICAL"],
-        )
+        with naming(executed):
+            papermill.execute_notebook(
+                # papermill formats its paths as templates.
+                *(str(path).replace("{", "{{").replace("}", "}}") for path in (source, executed)),
+                parameters=parameters,
+                progress_bar=False,
+                log_output=True,
+                stderr_file=sys.stderr,
+                start_timeout=300,
+                # A kernel is interrupted as it is shut down, and would log that as an error.
+                extra_arguments=["--log-level=CRITICAL"],
+            )
     except Exception as error:  # a cell's error, or the kernel's death
         kind, cause = getattr(error, "ename", type(error).__name__), getattr(error, "evalue", error)
         cause = cause if kind == JouleRouteError.__name__ else f"{kind}: {cause}"
-        raise JouleRouteError(f"{name} failed: {cause}") from error
-    finally:
-        with suppress(JouleRouteError):  # a full disk can leave less than a notebook
-            read_json(scratch)
-            scratch.replace(target)
+        raise JouleRouteError(folders.without_drafts(f"{name} failed: {cause}")) from error
     run = Run(run.folder)
-    if not run.done(stage):  # papermill ends quietly when a cell is interrupted
+    # papermill ends quietly when a cell is interrupted.
+    if not run.done(stage) or run.manifest["stages"][stage]["context"]:
         _say(f"{name} was interrupted. Run the same command again to go on.")
         raise KeyboardInterrupt
-    with run.updating() as manifest:
-        manifest["stages"][stage]["context"] = context
+    with atomically(target) as scratch:
+        text = folders.without_drafts(executed.read_text(encoding="utf-8"))
+        scratch.write_text(text, encoding="utf-8")
+    _set_context(run, stage, context)
+
+
+def _set_context(run: Run, stage: str, context: str) -> None:
+    """Record the code and the machine that a stage ran with, which decide if it is up to date."""
+    run.manifest["stages"][stage]["context"] = context
+    write_json(run.folder / manifests.NAME, run.manifest)
 
 
 def _warn_of_flattery(run: Run) -> None:

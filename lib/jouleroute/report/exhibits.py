@@ -11,6 +11,7 @@ import nbformat
 import yaml
 
 from jouleroute.report import display as show
+from jouleroute.study.folder import without_drafts
 from jouleroute.study.run import Run
 from jouleroute.study.stages import NOTEBOOKS
 
@@ -73,7 +74,8 @@ def notebooks_page(run: Run) -> str:
     """Every executed notebook as one Pandoc document, with no path of the machine that ran it."""
 
     def printed(text: str) -> str:
-        return _fenced(_FOLDERS.sub("…/", text.replace(str(run.folder.resolve()), "RUN")), "output")
+        text = without_drafts(text).replace(without_drafts(str(run.folder.resolve())), "RUN")
+        return _fenced(_FOLDERS.sub("…/", text), "output")
 
     blocks = [_HEADER]
     for _, cell in _cells(run):

@@ -21,6 +21,7 @@ from jouleroute.report.advice import Advice
 from jouleroute.report.exhibits import PAGE, exhibits, notebooks_page
 from jouleroute.report.slider import slider_data
 from jouleroute.report.views import speed
+from jouleroute.study.folder import locked
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS
@@ -37,7 +38,13 @@ _PANDOC += ["--css=notebooks.css", "--css=tables.css", "--lua-filter=filters.lua
 
 def render(folder: str | Path) -> Path:
     """Write index.html, index.pdf and notebooks.html into the run folder, and return the first."""
-    run = Run(folder)
+    folder = Run(folder).folder  # only a run folder gets a lock
+    with locked(folder):
+        _render(Run(folder))
+    return folder / "index.html"
+
+
+def _render(run: Run) -> None:
     run.require("02")
     for stage, name in NOTEBOOKS.items():
         if run.done(stage) and not (run.folder / "notebooks" / name).exists():
@@ -71,7 +78,6 @@ def render(folder: str | Path) -> Path:
         (project / "notebooks.md").write_text(notebooks_page(run), encoding="utf-8")
         _quarto(command, project, "pandoc", "notebooks.md", f"--output={PAGE}", *_PANDOC)
         run.save_report(project)
-    return run.folder / "index.html"
 
 
 def compose(run: Run) -> str:

@@ -4,17 +4,24 @@ Reading either needs no PyTorch.
 """
 
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from jouleroute import files
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Gate
-from jouleroute.files import content_hash, file_hash, read_json, require_format, write_json
+from jouleroute.files import (
+    content_hash,
+    file_hash,
+    files_in,
+    read_json,
+    require_format,
+    write_json,
+)
 from jouleroute.routing.guarantee import Guarantee
 
 FORMAT, EXPORT_FORMAT = 3, 2
@@ -114,8 +121,8 @@ def read_export(folder: Path) -> Export:
 
 def seal(path: Path, content: dict[str, Any]) -> None:
     """Write `content` with the hash of every file in its folder, and a checksum of the whole."""
-    files = {name: file_hash(path.parent / name) for name in _files_in(path.parent)}
-    write_json(path, content | {"files": files})
+    hashes = {name: file_hash(path.parent / name) for name in files_in(path.parent)}
+    write_json(path, content | {"files": hashes})
     written = read_json(path)  # as a reader will see it: tuples as lists, and no NumPy types
     write_json(path, written | {"checksum": _checksum(written)})
 
@@ -141,40 +148,25 @@ def refusing_damage(path: Path) -> Iterator[None]:
 def replacing(folder: Path, index: str) -> Iterator[Path]:
     """Yield a scratch folder whose files, once all are written, replace those that `index` lists.
 
-    Any other file in `folder` stays, and one that is in the way is a refusal. After a failure,
-    `folder` is as it was.
+    Any other file in `folder` stays, and one that is in the way is a refusal. At every moment,
+    `folder` holds the old result or the new one, whole.
     """
-    owned = owned_files(folder, index)
-    with ExitStack() as undo:
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            undo.callback(folder.rmdir)
-        # Inside the folder, so that moving a file is one rename on one file system.
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            yield new
-            names = _files_in(new)
-            require_room(folder, index, names)
-            moves = [(folder / name, old / name) for name in owned]
-            moves += [(new / name, folder / name) for name in sorted(names, key=index.__eq__)]
-            with ExitStack() as moved:
-                for source, target in moves:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    source.replace(target)
-                    moved.callback(target.replace, source)
-                moved.pop_all()
-        undo.pop_all()
+    owned_files(folder, index)  # refuses a file before anything is written
+    with files.replacing(folder) as (new, removed):
+        yield new
+        require_room(folder, index, files_in(new))
+        removed += owned_files(folder, index)
 
 
 def require_room(folder: Path, index: str, names: list[str]) -> None:
     """Refuse a folder where writing `names` would overwrite what an earlier save did not write."""
     owned, other_kind = owned_files(folder, index), GRAPH if index == ROUTER else ROUTER
     for name in [*names, other_kind]:
-        if os.path.lexists(folder / name) and name not in owned:
+        path = folder / name
+        if os.path.lexists(path) and name not in owned and not files.is_switching(path):
             kind = "a router" if index == ROUTER else "an export"
             raise JouleRouteError(
-                f"{folder / name} is in the way, and is no part of {kind}. Choose another folder."
+                f"{path} is in the way, and is no part of {kind}. Choose another folder."
             )
 
 
@@ -192,11 +184,7 @@ def owned_files(folder: Path, index: str) -> list[str]:
     except (JouleRouteError, KeyError, TypeError):
         return []
     # Only what is really inside the folder, whatever paths the list holds.
-    return [name for name in _files_in(folder) if name in listed or name == index]
-
-
-def _files_in(folder: Path) -> list[str]:
-    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+    return [name for name in files_in(folder) if name in listed or name == index]
 
 
 def _require_files(folder: Path, hashes: dict[str, str]) -> None:

@@ -1,29 +1,156 @@
-"""Changing a run folder safely: only what its manifest lists is ever replaced or deleted."""
+"""Change a run folder: build the new result in a draft, then commit it in one step.
 
+A draft is a hidden run folder inside the real one, which starts with links to its files. A command
+works in `.draft` and a notebook in, say, `.draft-02`. Only what a manifest lists is ever replaced.
+"""
+
+import re
 import shutil
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import atomically, file_hash, read_json
-from jouleroute.study.manifest import REPORT_FILES, Manifest, listed
+from jouleroute.files import (
+    file_hash,
+    files_in,
+    finish_replacing,
+    link_or_copy,
+    read_json,
+    replacing,
+    write_json,
+)
+from jouleroute.study import manifest as manifests
+from jouleroute.study.manifest import REPORT_FILES, Manifest, identities, listed
 from jouleroute.study.stages import NOTEBOOKS
+
+DRAFT, LOCK = ".draft", ".run.lock"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep every other writer out of a run folder. Its holder may take the lock again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:  # the wait is for a notebook that is committing beside this one
+            stack.enter_context(FileLock(folder.resolve() / LOCK, timeout=1, is_singleton=True))
+        except Timeout:
+            raise JouleRouteError(
+                f"Another command is writing to {folder}. Try again when it has finished."
+            ) from None
+        finish_replacing(folder)
+        yield
+
+
+def commit(
+    folder: Path,
+    manifest: Manifest,
+    source: Path,
+    files: Collection[str],
+    place: Callable[[Path, Path], None] = link_or_copy,
+) -> None:
+    """Make `folder` hold the run that `manifest` describes, taking `files` from `source`.
+
+    What only the old manifest lists goes, except logs. So do the executed notebooks and the report,
+    if the results that they show have changed and `files` has no new ones.
+    """
+    old = manifests.stored(folder) or manifests.empty()
+    before, after = identities(old), identities(manifest)
+    if not set(files) & set(REPORT_FILES):
+        manifest["report"] = old["report"] if before == after else {}
+    changed = [stage for stage in {*before, *after} if before.get(stage) != after.get(stage)]
+    going = {*listed(old).keys() - listed(manifest).keys(), *executed_copies(folder, changed)}
+    ours = {*listed(old), *executed_copies(folder, NOTEBOOKS)}
+    had_notebooks = (folder / "notebooks").is_dir()
+    with replacing(folder) as (new, removed):
+        removed += [file for file in going - set(files) if not file.startswith("logs/")]
+        for file in files:
+            theirs, target = source / file, folder / file
+            if not theirs.is_file() or (target.exists() and target.samefile(theirs)):
+                continue
+            if file.startswith("logs/"):  # a log is only ever added, so it need not wait
+                if not target.exists():
+                    place(theirs, target)
+            elif target.exists() and file not in ours:
+                raise JouleRouteError(
+                    f"This run did not write {target}, and would overwrite it. Move it away."
+                )
+            else:
+                place(theirs, new / file)
+        write_json(new / manifests.NAME, manifest)
+    if had_notebooks:  # papermill may be about to save there
+        (folder / "notebooks").mkdir(exist_ok=True)
+    if not folder.name.startswith(DRAFT):
+        for stage in sorted(set(changed) & set(before)):
+            for name in old["stages"][stage]["products"]:
+                verb = "Replaced" if (folder / name).exists() else "Removed"
+                print(f"{verb} {folder / name}: its settings or data changed.", file=sys.stderr)
+
+
+def commit_draft(draft: Path, manifest: Manifest, files: Collection[str]) -> None:
+    """Commit a draft's files to the folder that holds it, with whatever else was saved there."""
+    commit(draft.parent, manifest, draft, [*files, *files_under(draft, "logs")])
+    known = {manifests.NAME, *listed(manifests.read(draft)), *executed_copies(draft, NOTEBOOKS)}
+    for file in set(files_under(draft, ".")) - known:
+        if not file.startswith("logs/"):  # a cell's own file, such as a figure
+            (draft.parent / file).parent.mkdir(parents=True, exist_ok=True)
+            (draft / file).replace(draft.parent / file)
+
+
+def discard(draft: Path) -> None:
+    """Delete a draft, all but its logs."""
+    keep_logs(draft)
+    # Without its manifest, a half-deleted draft is never resumed.
+    (draft / manifests.NAME).unlink(missing_ok=True)
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def keep_logs(draft: Path) -> None:
+    """Give the run folder every log that only its draft has, those of failed measurements too."""
+    for log in list(draft.glob("**/logs/[!.]*")):
+        if log.is_file() and not (kept := draft.parent / "logs" / log.name).exists():
+            link_or_copy(log, kept)
+
+
+def without_drafts(text: str) -> str:
+    """The text, with each path into a draft as it will be once that is committed."""
+    return re.sub(rf"/{re.escape(DRAFT)}(-\w+)?\b", "", text)
+
+
+def files_under(folder: Path, name: str) -> list[str]:
+    """The files in a subfolder, less hidden ones such as file managers leave."""
+    paths = (Path(name, file) for file in files_in(folder / name))
+    return [path.as_posix() for path in paths if not any(p.startswith(".") for p in path.parts)]
+
+
+def executed_copies(folder: Path, stages: Collection[str]) -> list[str]:
+    files = (f"notebooks/{name}" for stage, name in NOTEBOOKS.items() if stage in stages)
+    return [file for file in files if is_executed_copy(folder / file)]
+
+
+def is_executed_copy(path: Path) -> bool:
+    """Whether papermill wrote this file from one of the study's notebooks."""
+    with suppress(JouleRouteError, OSError, KeyError, TypeError):
+        return path.name in NOTEBOOKS.values() and "papermill" in read_json(path)["metadata"]
+    return False
 
 
 def require_vacant(folder: Path) -> None:
     """Refuse to start a run where it would overwrite someone's files."""
     taken = [folder / name for name in ("results", "outputs", *REPORT_FILES)]
-    taken += folder.glob("router*/")
-    # papermill begins its output before the notebook begins the run.
-    if not all(is_executed_copy(path) for path in folder.glob("notebooks/[!.]*")):
-        taken.insert(0, folder / "notebooks")
-    if clash := next((path for path in taken if path.exists()), None):
-        raise JouleRouteError(
-            f"{folder} is not a run folder, and a run would overwrite its {clash.name}. "
-            "Give a new or empty folder."
-        )
+    taken += [*folder.glob("router*/"), folder / "notebooks"]
+    for path in taken:
+        inside = files_under(folder, path.name)
+        if path.name == "notebooks":  # papermill begins its output before the notebook begins
+            inside = [file for file in inside if not is_executed_copy(folder / file)]
+        if inside or path.is_file():
+            raise JouleRouteError(
+                f"{folder} is not a run folder, and a run would overwrite its {path.name}. "
+                "Give a new or empty folder."
+            )
 
 
 def require_outside(folder: Path, manifest: Manifest, models: Collection[str]) -> None:
@@ -36,75 +163,7 @@ def require_outside(folder: Path, manifest: Manifest, models: Collection[str]) -
             )
 
 
-def require_ours(folder: Path, manifest: Manifest, file: str) -> None:
-    if (folder / file).exists() and file not in listed(manifest):
-        raise JouleRouteError(
-            f"This run did not write {folder / file}, and would overwrite it. Move it away."
-        )
-
-
-def is_executed_copy(path: Path) -> bool:
-    """Whether papermill wrote this file from one of the study's notebooks."""
-    with suppress(JouleRouteError, OSError, KeyError, TypeError):
-        return path.name in NOTEBOOKS.values() and "papermill" in read_json(path)["metadata"]
-    return False
-
-
-def files_under(folder: Path, name: str) -> Iterator[str]:
-    """A product's files, less the hidden ones that file managers leave."""
-    for path in sorted((folder / name).rglob("[!.]*")):
-        if path.is_file():
-            yield path.relative_to(folder).as_posix()
-
-
-def require_removable(folder: Path, manifest: Manifest, stages: Collection[str]) -> None:
-    """Refuse if someone has put a file of their own into a router that would be deleted."""
-    for entry in (manifest["stages"][stage] for stage in stages):
-        for name in entry["products"] if entry["identity"] else []:
-            for file in files_under(folder, name):
-                require_ours(folder, manifest, file)
-
-
-def remove_stages(
-    folder: Path, manifest: Manifest, stages: Collection[str], repeated: bool = False
-) -> None:
-    """Delete these stages' results. A report outlives a stage that is only being `repeated`."""
-    require_removable(folder, manifest, stages)
-    for stage in stages:
-        entry = manifest["stages"].pop(stage)
-        if not repeated:
-            remove_report(folder, manifest, stage)
-        for file in entry["files"]:
-            if not file.startswith("logs/"):
-                _inside(folder, file).unlink(missing_ok=True)
-        for name in entry["products"]:
-            if entry["identity"] and not repeated and (folder / name).exists():
-                print(f"Replacing {folder / name}: its settings or data changed.", file=sys.stderr)
-            shutil.rmtree(_inside(folder, name), ignore_errors=True)
-        for section in ("models", "data"):
-            notes = manifest[section].items()
-            manifest[section] = {role: note for role, note in notes if note["notebook"] != stage}
-
-
-def remove_report(folder: Path, manifest: Manifest, stage: str) -> None:
-    """Delete the report, and the executed notebook whose figures no longer hold."""
-    for file in manifest["report"]:
-        _inside(folder, file).unlink(missing_ok=True)
-    manifest["report"] = {}
-    if is_executed_copy(notebook := folder / "notebooks" / NOTEBOOKS.get(stage, "")):
-        notebook.unlink()
-
-
-def copy_in(source: Path, folder: Path, files: dict[str, str | None]) -> None:
-    """Copy all of these files or, if one is damaged or the disk fills, none of them."""
-    with ExitStack() as stack:
-        for file, digest in files.items():
-            if not (source / file).is_file() or (digest and file_hash(source / file) != digest):
-                raise JouleRouteError(f"{source / file} is missing or was altered.")
-            shutil.copyfile(source / file, stack.enter_context(atomically(_inside(folder, file))))
-
-
-def _inside(folder: Path, file: str) -> Path:
-    if folder.resolve() not in (folder / file).resolve().parents:  # a link may lead elsewhere
-        raise JouleRouteError(f"The manifest names {file}, which is outside {folder}.")
-    return folder / file
+def require_intact(folder: Path, files: Mapping[str, str | None]) -> None:
+    for file, digest in files.items():
+        if not (folder / file).is_file() or (digest and file_hash(folder / file) != digest):
+            raise JouleRouteError(f"{folder / file} is missing or was altered.")

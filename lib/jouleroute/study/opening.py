@@ -8,26 +8,24 @@ from pathlib import Path
 from typing import Any
 
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import BUNDLED
+from jouleroute.files import BUNDLED, content_hash
 from jouleroute.study import inputs, manifest
 from jouleroute.study import settings as studies
-from jouleroute.study.manifest import Manifest
-from jouleroute.study.settings import Settings
-
-# The settings that only change how measurements are read.
-ANALYSIS = ("tolerance", "thresholds", "battery_threshold")
+from jouleroute.study.folder import DRAFT
+from jouleroute.study.manifest import Manifest, stored
+from jouleroute.study.settings import ANALYSIS, Settings
 
 
-def stored(folder: str | Path | None) -> Manifest | None:
-    path = Path(folder).expanduser() if folder else None
-    return manifest.read(path) if path and (path / manifest.NAME).exists() else None
+def begun(folder: str | Path | None) -> Manifest | None:
+    """The folder's manifest or, if its first run stopped before any result, its draft's."""
+    return stored(folder) or stored(folder and Path(folder, DRAFT))
 
 
 def settle(
     study: str | None, folder: str | Path | None, changes: Mapping[str, Any], keep_settings: bool
 ) -> tuple[Path, Settings, str | None]:
     """The folder, the settings, and why this study. With `keep_settings`, a folder's own stay."""
-    reason, earlier = None, stored(folder)
+    reason, earlier = None, begun(folder)
     if study:
         settings = studies.load(study)
     elif changes.get("data") and not (earlier and keep_settings and earlier["settings"]["data"]):
@@ -46,7 +44,7 @@ def settle(
         runs_folder() / settings.study,
         lambda other: _origins(Settings(**other["settings"])) == origins,
     )
-    earlier = stored(folder)
+    earlier = begun(folder)
     if keep_settings and earlier and earlier["settings"]["study"] == settings.study:
         settings, reason = Settings(**earlier["settings"]), reason or earlier["reason"]
     elif earlier:
@@ -89,10 +87,21 @@ def settle_on_evidence(
     return folder, measured.changed((kept if keep_settings else {}) | dict(changes)), None
 
 
+def settle_from(earlier: Path, settings: Settings, out: str | Path | None) -> tuple[Path, str]:
+    """The folder for `--from`, which is empty or holds what the same command began, and its key."""
+    key = content_hash([str(earlier.resolve()), asdict(settings)])
+    folder = Path(out or first_free(earlier.resolve(), lambda other: other.get("branch") == key))
+    folder = folder.expanduser()
+    other = begun(folder)
+    if other.get("branch") != key if other else any(folder.glob("[!.]*")):
+        raise JouleRouteError(f"--from starts a new run folder, and {folder} is not empty.")
+    return folder, key
+
+
 def first_free(base: Path, is_this_run: Callable[[Manifest], bool]) -> Path:
     """BASE, BASE-2 and so on: the first that holds no run, or holds this one."""
     folders = (base if number == 1 else Path(f"{base}-{number}") for number in count(1))
-    return next(path for path in folders if not (other := stored(path)) or is_this_run(other))
+    return next(path for path in folders if not (other := begun(path)) or is_this_run(other))
 
 
 def runs_folder() -> Path:

@@ -1,62 +1,71 @@
 """A run: what each notebook wrote, and whether it still holds."""
 
 import os
+import re
 import sys
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from filelock import FileLock
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs
-from jouleroute.files import atomically, file_hash, read_json, require_format, write_json
-from jouleroute.study import borrowing, opening, provenance, upgrade
-from jouleroute.study import folder as changing
+from jouleroute.files import (
+    atomically,
+    copy_file,
+    file_hash,
+    files_in,
+    read_json,
+    require_format,
+    write_json,
+)
+from jouleroute.study import folder as folders
 from jouleroute.study import manifest as manifests
+from jouleroute.study import opening, reuse, upgrade
 from jouleroute.study import settings as studies
 from jouleroute.study.manifest import REPORT_FILES as REPORT_FILES
 from jouleroute.study.settings import Settings
-from jouleroute.study.stages import NOTEBOOKS, needs, reads
+from jouleroute.study.stages import NOTEBOOKS, needs
 from jouleroute.study.tidy import difference, parse_csv, to_csv
 
 TIMING_FORMAT = 2
 
 
 class Run:
-    """A run folder. `Run(folder)` reads one; a notebook writes to one through `Run.begin`."""
+    """A run folder. `Run(folder)` reads one; a notebook writes to one through `Run.begin`.
+
+    From a notebook's first write until `finish`, `folder` is a draft inside the run folder.
+    """
 
     def __init__(self, folder: str | Path, settings: Settings | None = None):
         self.folder = Path(folder).expanduser()
         if settings and not (self.folder / manifests.NAME).exists():
-            changing.require_vacant(self.folder)
+            folders.require_vacant(self.folder)
             self.manifest = manifests.empty()
         else:
             self.manifest = manifests.read(self.folder)
         self.settings = settings or Settings(**self.manifest["settings"])
         self.measuring = True  # false in a notebook that reads stored evidence
         self.model_named = True  # false where the default model may give way to another
-        self._stage, self._started, self._began = "", False, time.monotonic()
-        self._repeats: str | None = None
+        self._home = self.folder
+        self._stage, self._began = "", time.monotonic()
+        self._finished = False
+        self._found: dict[str, str] = {}  # the stages' identities when the draft was opened
         self._evidence: Run | None = None
 
     # Reading
 
     def done(self, stage: str) -> bool:
         """Whether a notebook finished, under today's settings, on inputs that still hold."""
-        entry = self.manifest["stages"].get(stage)
-        if not entry or not entry.get("identity"):
-            return False
-        # A setting that was added after the run is at its default, and the run still holds.
-        stored = Settings("").of(stage) | entry["settings"]
-        return stored == self.settings.of(stage) and entry["inputs"] == self._inputs(stage)
+        return manifests.done(self.manifest, self.settings, stage)
 
     def require(self, stage: str) -> None:
         """Raise, naming the first notebook to run, unless this one is done."""
@@ -64,14 +73,14 @@ class Run:
             self.require(needed)
         if not self.done(stage):
             raise JouleRouteError(
-                f"Run {NOTEBOOKS[stage]} first: {self.folder} holds no results from it under these "
+                f"Run {NOTEBOOKS[stage]} first: {self._home} holds no results from it under these "
                 "settings."
             )
 
     def intact(self, stage: str) -> bool:
         """Whether all that a notebook left is still there as it left it, its executed copy too."""
         entry = self.manifest["stages"][stage]
-        files = entry["files"] | entry["product_files"]
+        files = manifests.files_of(entry)
         kept = [*files, *entry["products"], f"notebooks/{NOTEBOOKS[stage]}"]
         return all((self.folder / name).exists() for name in kept) and all(
             digest in (None, file_hash(self.folder / file)) for file, digest in files.items()
@@ -133,11 +142,13 @@ class Run:
     ) -> "Run":
         """Open a run for one notebook, with those of `settings` that are not None.
 
-        A measuring run's folder does not change until the notebook writes a result. With
-        `evidence`, a run folder, the notebook finds that run's measurements in place.
+        The run folder keeps its results until the notebook calls `finish`. With `evidence`, a run
+        folder, the notebook finds that run's measurements in place.
         """
         # A notebook's warnings are for its reader, and its outputs are published: no source path.
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+        if stage in NOTEBOOKS:
+            _refuse_unknown_parameters(stage, {"study", "run_dir", "evidence", *settings})
         changes = {
             name: studies.parse(name, value)
             for name, value in settings.items()
@@ -146,18 +157,20 @@ class Run:
         if not (study or run_dir or evidence or changes.get("data")):
             evidence = os.environ.get("JOULEROUTE_EVIDENCE")
         run = open_run(study, run_dir, changes, keep_settings=True, evidence=evidence)
+        run._stage, run.measuring = stage, not evidence
+        folders.require_outside(run.folder, run.manifest, run.settings.models())
+        if run.folder.exists():
+            with folders.locked(run.folder):  # a busy folder is refused before any work is done
+                folders.discard(run._draft)
         if evidence:
             source = run._evidence = Run(evidence)
             source.require(stage)
-            run.adopt_settings()
-            run.borrow_unchanged(source, reads(stage, run.settings))
-        changing.require_outside(run.folder, run.manifest, run.settings.models())
+            run._open_draft()
+            reuse.take_unchanged_evidence(run.folder, run.manifest, source.folder, stage)
         for needed in needs(stage, run.settings):
             run.require(needed)
-        run._stage, run.measuring = stage, not evidence
         if evidence:
-            with run._editing():
-                run._borrow(source, stage, tables=False)
+            reuse.take_evidence(run.folder, run.manifest, source.folder, stage, tables=False)
             print(f"Reading the measurements in {source.folder.name}; nothing is measured here.")
         return run
 
@@ -184,7 +197,8 @@ class Run:
 
     def new_log(self, name: str) -> str:
         """A stem in logs/ that no earlier measurement has, since those are never overwritten."""
-        (self.folder / "logs").mkdir(parents=True, exist_ok=True)
+        with self._editing():
+            (self.folder / "logs").mkdir(exist_ok=True)
         return (
             f"logs/{name}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{uuid.uuid4().hex[:4]}"
         )
@@ -202,9 +216,6 @@ class Run:
     def product(self, name: str) -> Path:
         """A folder for something to keep, such as a router. It goes when the results go stale."""
         with self._editing() as entry:
-            if name not in entry["products"]:
-                for file in changing.files_under(self.folder, name):
-                    changing.require_ours(self.folder, self.manifest, file)
             entry["products"] = sorted({*entry["products"], name})
         return self.folder / name
 
@@ -214,139 +225,127 @@ class Run:
             self.manifest[section][role] = {"notebook": self._stage, **description}
 
     def finish(self) -> None:
+        """Put this notebook's results in the run folder, in place of those that they make stale."""
         from jouleroute.devices import choose_device, hardware, peak_memory_gb
 
         with self._editing() as entry:
+            folders.require_intact(self.folder, entry["files"])
             entry["product_files"] = {
-                file: file_hash(self.folder / file)
+                f"{name}/{file}": file_hash(self.folder / name / file)
                 for name in entry["products"]
-                for file in changing.files_under(self.folder, name)
+                for file in files_in(self.folder / name)
             }
             entry["identity"] = manifests.identity(entry)
-            if entry["identity"] != self._repeats:
-                changing.remove_report(self.folder, self.manifest, self._stage)
             entry["seconds"] = round(time.monotonic() - self._began, 1)
             entry["peak_memory_gb"] = round(peak_memory_gb(), 2)
-            self.manifest |= provenance.software()
+            self.manifest |= manifests.software()
             # A notebook that ran no model says nothing of the hardware.
             if self.measuring and "torch" in sys.modules:
                 self.manifest["hardware"] = hardware(choose_device(self.settings.device))
-            self._drop_stale()
+        with folders.locked(self._home):
+            merged, written = self._merged()
+            files = [f for stage in written for f in manifests.files_of(merged["stages"][stage])]
+            folders.commit_draft(self._draft, merged, files)
+            folders.discard(self._draft)
+        self.folder, self.manifest, self._finished = self._home, merged, True
 
     def save_report(self, rendered: Path) -> None:
         """Take the report's files from the folder `rendered`: all of them, or none."""
-        files: dict[str, str | None] = {name: file_hash(rendered / name) for name in REPORT_FILES}
-        with self.updating() as manifest:
-            for name in files:
-                changing.require_ours(self.folder, manifest, name)
-            changing.copy_in(rendered, self.folder, files)
-            manifest["report"] = files
+        with folders.locked(self.folder):
+            now = manifests.read(self.folder)
+            if manifests.identities(now) != manifests.identities(self.manifest):
+                raise JouleRouteError(f"{self.folder} changed while its report was rendered.")
+            now["format"] = manifests.FORMAT
+            now["report"] = {name: file_hash(rendered / name) for name in REPORT_FILES}
+            folders.commit(self.folder, now, rendered, REPORT_FILES, copy_file)
+        self.manifest = now
 
-    def borrow_unchanged(self, source: "Run", stages: Sequence[str]) -> None:
-        """Take whole those of these stages, and what they read, that no changed setting reaches."""
+    @property
+    def _draft(self) -> Path:
+        return self._home / f"{folders.DRAFT}-{self._stage}"
 
-        def unchanged(stage: str) -> bool:
-            earlier = [s for s in reads(stage, self.settings) if source.done(s)]
-            same = [unchanged(s) for s in earlier]  # a list, so that each one is taken
-            if not (all(same) and self.settings.of(stage) == source.settings.of(stage)):
-                return False
-            if source.done(stage) and not self.done(stage):
-                self.borrow(source, stage)
-            return True
+    def _open_draft(self) -> None:
+        """Go on in a copy of the run, without what an earlier execution of this notebook left."""
+        with folders.locked(self._home):
+            now = {"format": manifests.FORMAT, "reason": self.manifest["reason"]}
+            manifest = (manifests.stored(self._home) or manifests.empty()) | now
+            manifest["settings"] = asdict(self.settings)
+            self._found = manifests.identities(manifest)
+            if not self._finished:
+                manifests.remove_stage(manifest, self._stage)
+            files = [*manifests.listed(manifest | {"report": {}})]
+            files += folders.files_under(self._home, "logs")
+            folders.commit(self._draft, manifest, self._home, files)
+            # A cell that runs again may write over its product, which must not reach the run's.
+            for file in manifest["stages"].get(self._stage, {}).get("product_files", ()):
+                copy_file(self._home / file, self._draft / file)
+        self.folder, self.manifest = self._draft, manifest
 
-        with self.updating() as manifest:  # what was taken from other evidence goes first
-            held = manifest["stages"].items()
-            theirs = {s: borrowing.origin(source.manifest, s) for s in source.manifest["stages"]}
-            other = [stage for stage, entry in held if entry.get("borrowed") != theirs.get(stage)]
-            changing.remove_stages(self.folder, manifest, other)
-        for stage in stages:
-            unchanged(stage)
+    def _merged(self) -> tuple[manifests.Manifest, set[str]]:
+        """The manifest to commit, and the stages in it whose files the draft supplies.
 
-    def borrow(self, source: "Run", stage: str) -> None:
-        """Take a finished stage of the evidence, tables and all."""
-        with self.updating() as manifest:
-            changing.remove_stages(self.folder, manifest, {stage} & set(manifest["stages"]))
-            entry = self._borrow(source, stage, tables=True)
-            entry["identity"] = manifests.identity(entry)
-            changing.remove_report(self.folder, manifest, stage)
-
-    def adopt_settings(self) -> None:
-        """Store the settings, and remove the results that they make stale."""
-        with self.updating():
-            self._drop_stale()
-
-    @contextmanager
-    def updating(self) -> Iterator[dict[str, Any]]:
-        """Change the manifest under a lock, since notebooks may run side by side."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".manifest.lock"):
-            now = {"settings": asdict(self.settings), "reason": self.manifest["reason"]}
-            self.manifest = (opening.stored(self.folder) or manifests.empty()) | now
-            self.manifest["format"] = manifests.FORMAT
-            yield self.manifest
-            write_json(self.folder / manifests.NAME, self.manifest)
+        Other notebooks may have finished since the draft was opened, and their results stay.
+        """
+        merged, ours = deepcopy(self.manifest), manifests.identities(self.manifest)
+        theirs = manifests.stored(self._home) or manifests.empty()
+        stages = {*ours, *theirs["stages"]}
+        written = {s for s in stages if ours.get(s) != self._found.get(s)} | {self._stage}
+        for stage in sorted(stages - written):
+            if stage not in theirs["stages"]:
+                manifests.remove_stage(merged, stage)
+            elif theirs["stages"][stage] != merged["stages"].get(stage):
+                manifests.copy_stage(merged, theirs, stage)
+        manifests.drop_stale(merged)
+        if self._stage not in merged["stages"]:
+            raise JouleRouteError(
+                "An earlier notebook has changed since this one began. Run it from the top."
+            )
+        return merged, written & set(merged["stages"])
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, Any]]:
+        """Yield this notebook's entry in the draft's manifest, and save that afterwards."""
         if not (stage := self._stage):
             raise JouleRouteError(
                 "This run is open for reading. Notebooks write through Run.begin."
             )
-        with self.updating() as manifest:
-            stages = manifest["stages"]
-            if not self._started:
-                # If this run of the notebook repeats the last one, the report will still hold.
-                self._repeats = stages[stage]["identity"] if self.done(stage) else None
-                going = {stage} & set(stages)
-                changing.require_removable(self.folder, manifest, [*going, *self._stale()])
-                changing.remove_stages(self.folder, manifest, going, self._repeats is not None)
-                if not going:
-                    changing.remove_report(self.folder, manifest, stage)
-                stages[stage] = manifests.new_entry(self.settings.of(stage), self._inputs(stage))
-                self._started = True
-            if stage not in stages:
-                raise JouleRouteError(
-                    "An earlier notebook has changed since this one began. Run it from the top."
-                )
-            stages[stage]["identity"] = stages[stage]["context"] = None
-            yield stages[stage]
+        if self.folder == self._home:
+            self._open_draft()
+        inputs = manifests.inputs(self.manifest, self.settings, stage)
+        begun = manifests.new_entry(self.settings.of(stage), inputs)
+        entry = self.manifest["stages"].setdefault(stage, begun)
+        entry["identity"] = entry["context"] = None
+        yield entry
+        write_json(self.folder / manifests.NAME, self.manifest)
 
     @contextmanager
     def _writing(self, file: str) -> Iterator[Path]:
-        # Listed before it is written, so that a run which is killed still knows its own file.
         with self._editing() as entry:
-            if not (self.folder / file).exists():
-                entry["files"][file] = None
-        with self._editing() as entry:
-            changing.require_ours(self.folder, self.manifest, file)
             yield self.folder / file
             entry["files"][file] = file_hash(self.folder / file)
-
-    def _borrow(self, source: "Run", stage: str, tables: bool) -> dict[str, Any]:
-        theirs = source.manifest
-        entry = borrowing.copy_stage(
-            source.folder, theirs, self.folder, self.manifest, stage, tables
-        )
-        entry |= {"settings": self.settings.of(stage), "inputs": self._inputs(stage)}
-        entry |= {"identity": None, "context": None, "borrowed": borrowing.origin(theirs, stage)}
-        return entry
-
-    def _inputs(self, stage: str) -> dict[str, str | None]:
-        stages = self.manifest["stages"]
-        read = reads(stage, self.settings)
-        return {s: stages[s]["identity"] if self.done(s) else None for s in read}
-
-    def _stale(self) -> list[str]:
-        stages = self.manifest["stages"].items()
-        return [stage for stage, entry in stages if entry["identity"] and not self.done(stage)]
-
-    def _drop_stale(self) -> None:
-        changing.remove_stages(self.folder, self.manifest, self._stale())
 
     def _existing(self, file: str) -> Path:
         if not (self.folder / file).exists():
             raise JouleRouteError(f"{self.folder / file} is missing.")
         return self.folder / file
+
+
+def _refuse_unknown_parameters(stage: str, known: Collection[str]) -> None:
+    """papermill only warns of a parameter that the notebook lacks, and then runs without it."""
+    from IPython import get_ipython
+
+    cells = shell.user_ns["In"] if (shell := get_ipython()) else []
+    declared, unknown = set(known), set()
+    for cell in cells:
+        names = set(re.findall(r"^(\w+)(?::[^=\n]+)? = ", cell, re.MULTILINE))
+        # papermill puts a cell with this heading after the one that declares the parameters.
+        if cell.startswith("# Parameters\n"):
+            unknown = names - declared
+        else:
+            declared |= names
+    if unknown:
+        hint = studies.suggestion(min(unknown), known)
+        raise JouleRouteError(f"{NOTEBOOKS[stage]} has no parameter {min(unknown)!r}.{hint}")
 
 
 def open_run(

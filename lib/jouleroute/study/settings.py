@@ -1,16 +1,14 @@
 """A study's settings, the notebook that each one belongs to, and which study to run."""
 
 import difflib
-import math
 import re
-import types
-import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
+from pydantic import Field, TypeAdapter, ValidationError
 
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.energy.meters import check_name
@@ -19,7 +17,14 @@ from jouleroute.files import BUNDLED
 
 FALLBACKS = ("original", "portable", "sample")  # with no study named, the first that can run
 STUDIES = (*FALLBACKS, "curve")
+# The settings that only change how measurements are read.
+ANALYSIS = ("tolerance", "thresholds", "battery_threshold")
 MOST_SEEDS = 100  # each seed keeps its own heads and outputs in memory
+
+Count = Annotated[int, Field(gt=0, lt=2**32)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Amount = Annotated[float, Field(gt=0, lt=2**32)]
+Threshold = Annotated[float, Field(ge=0, lt=2**32)]
 
 
 def _in(stage: str, default: Any) -> Any:
@@ -35,29 +40,38 @@ class Settings:
     data: str | None = _in("01", None)
     test_data: str | None = _in("01", None)
     text_column: str | None = _in("01", None)
+    pair_column: str | None = _in("01", None)
     label_column: str | None = _in("01", None)
+    group_column: str | None = _in("01", None)
     label_map: dict[str, str] | None = _in("01", None)
+    class_weight: Literal["balanced"] | None = _in("01", None)
     encoding: str | None = _in("01", None)
-    shares: list[float] = _in("01", [0.60, 0.10, 0.15, 0.15])
-    split_seed: int = _in("01", 0)
-    train_rows: int | None = _in("01", None)
+    shares: list[Amount] = _in("01", [0.60, 0.10, 0.15, 0.15])
+    split_seed: Seed = _in("01", 0)
+    train_rows: Count | None = _in("01", None)
     model: str = _in("01", "sentence-transformers/all-MiniLM-L6-v2")
     adapter: str | None = _in("01", None)
-    max_tokens: int = _in("01", 256)
+    max_tokens: Count = _in("01", 256)
     device: str = _in("01", "auto")
 
-    seeds: list[int] = _in("02", [0, 1, 2, 3, 4])
+    train: bool = _in("01b", False)
+    train_passes: Amount | None = _in("01b", None)
+    train_minutes: Amount | None = _in("01b", None)
+
+    seeds: list[Seed] = _in("02", [0, 1, 2, 3, 4])
     pooling: Literal["auto", "first", "last", "mean"] = _in("02", "auto")
     calibrate: bool = _in("02", True)
-    tolerance: float = _in("02", 0.02)
-    thresholds: list[float] | None = _in("02", None)
+    tolerance: Amount = _in("02", 0.02)
+    protect: list[str] | None = _in("02", None)
+    thresholds: list[Threshold] | None = _in("02", None)
 
     meter: str = _in("03", "auto")
-    captures: int = _in("03", 3)
-    depths: list[int] | None = _in("03", None)
-    window_seconds: float = _in("03", 2.0)
-    measure_rows: int = _in("03", 250)
-    battery_threshold: float | None = _in("03", None)
+    captures: Count = _in("03", 3)
+    depths: list[Count] | None = _in("03", None)
+    window_seconds: Amount = _in("03", 2.0)
+    measure_rows: Count = _in("03", 250)
+    battery_threshold: Threshold | None = _in("03", None)
+    curve_only: bool = _in("03", False)
 
     intents: Literal["banking77", "sample"] | None = _in("05", None)
     decoder: str = _in("05", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -67,26 +81,17 @@ class Settings:
         "Read this customer support request and identify its banking intent.\n"
         "Request: {text}\nIntent:",
     )
-    banking77_seeds: list[int] = _in("05", [17, 29, 43])
-    timing_rows: int = _in("05", 96)
+    banking77_seeds: list[Seed] = _in("05", [17, 29, 43])
+    timing_rows: Count = _in("05", 96)
     timing_device: str = _in("05", "cpu")
     sentence_encoder: str = _in("05", "sentence-transformers/all-MiniLM-L6-v2")
 
     exit_adapter: str | None = _in("06", None)
     exit_base: str | None = _in("06", None)
-    rival: str | None = _in("06", None)
-    best_tolerance: float | None = _in("06", None)
-    layer_budget: float | None = _in("06", None)
-
-    pair_column: str | None = _in("01", None)
-    curve_only: bool = _in("03", False)
-    train: bool = _in("01b", False)
-    train_passes: float | None = _in("01b", None)
-    train_minutes: float | None = _in("01b", None)
     narrow_adapter: str | None = _in("06", None)
-    group_column: str | None = _in("01", None)
-    class_weight: Literal["balanced"] | None = _in("01", None)
-    protect: list[str] | None = _in("02", None)
+    rival: str | None = _in("06", None)
+    best_tolerance: Amount | None = _in("06", None)
+    layer_budget: Amount | None = _in("06", None)
 
     # Not for users to set. A run that version 0.1 stored keeps its split while these hold: the
     # data's `hashes`, the `shares` and the `seed`. `models` are those that it named.
@@ -127,12 +132,11 @@ class Settings:
         return replace(self, **checked)
 
 
-_TYPES = {f.name: f.type for f in fields(Settings) if "stage" in f.metadata}
+_TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if "stage" in f.metadata}
 _PATHS = (
     *("data", "test_data", "model", "adapter", "decoder", "sentence_encoder"),
     *("exit_adapter", "exit_base", "rival", "narrow_adapter"),
 )
-_FROM_ZERO = ("seeds", "banking77_seeds", "split_seed", "thresholds", "battery_threshold")
 
 
 def load(study: str) -> Settings:
@@ -172,7 +176,7 @@ def for_data(data: str) -> Settings:
 
 def parse(name: str, value: Any) -> Any:
     """Read a value typed on a command line as YAML, unless the setting is plain text."""
-    if not isinstance(value, str) or (_fits(value, _TYPES.get(name)) and value != "null"):
+    if not isinstance(value, str) or (value != "null" and not _complaint(name, value)):
         return value
     if name == "protect" and value != "null" and not value.startswith("["):
         return [value]
@@ -192,29 +196,26 @@ def parse(name: str, value: Any) -> Any:
         return parsed
 
 
+def suggestion(name: str, names: Collection[str]) -> str:
+    near = difflib.get_close_matches(name, names, n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
 def _checked(name: str, value: Any) -> Any:
     if name not in _TYPES:
-        near = difflib.get_close_matches(str(name), _TYPES, n=1)
-        hint = f" Did you mean {near[0]}?" if near else ""
-        raise JouleRouteError(f"There is no setting {name!r}.{hint}")
+        raise JouleRouteError(f"There is no setting {name!r}.{suggestion(str(name), _TYPES)}")
     if isinstance(value, Path) or (name.endswith("_column") and type(value) is int):
         value = str(value)
     value = list(value) if isinstance(value, tuple | range) else value
     if name == "protect" and value is not None:
         named = value if isinstance(value, list) else [value]
         value = [str(one) if type(one) in (int, float) else one for one in named]
-    if not _fits(value, _TYPES[name]):
-        wanted = getattr(_TYPES[name], "__name__", "") if _TYPES[name] in (int, float, bool) else ""
-        wanted = wanted or str(_TYPES[name]).replace("typing.", "")
-        raise JouleRouteError(f"The setting {name} takes {wanted}, not {value!r}.")
+    if complaint := _complaint(name, value):
+        raise JouleRouteError(f"The setting {name} cannot be {value!r}: {complaint}.")
     if name == "meter":
         check_name(value)
-    for number in value if isinstance(value, list) else [value]:
-        if type(number) in (int, float):
-            if number < 0 or (number == 0 and name not in _FROM_ZERO) or number >= 2**32:
-                raise JouleRouteError(f"The setting {name} cannot be {number}.")
-            if "tolerance" in name and number >= 1:
-                raise JouleRouteError(f"{name} is a share below 1, such as 0.02, not {number}.")
+    if "tolerance" in name and value and value >= 1:
+        raise JouleRouteError(f"{name} is a share below 1, such as 0.02, not {value}.")
     if name.endswith("seeds") and len(value) > MOST_SEEDS:
         raise JouleRouteError(f"{name} has {len(value):,} seeds, and the limit is {MOST_SEEDS}.")
     if name.endswith("seeds") and len(set(value)) < len(value):
@@ -222,16 +223,11 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def _fits(value: Any, kind: Any) -> bool:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, part) for part in parts)
-    if origin is Literal:
-        return value in parts
-    if origin is list:
-        return isinstance(value, list) and bool(value) and all(_fits(v, parts[0]) for v in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(type(v) is str for v in (*value, *value.values()))
-    if kind is float:
-        return type(value) in (int, float) and math.isfinite(value)
-    return type(value) is kind
+def _complaint(name: str, value: Any) -> str | None:
+    """Why this setting cannot take this value, if it cannot."""
+    try:
+        TypeAdapter(_TYPES.get(name, Any)).validate_python(value, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        return first["msg"].replace("Input", repr(first["input"]) if first["loc"] else "it")
+    return "it should have at least one item" if value == [] else None

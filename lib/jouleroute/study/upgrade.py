@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jouleroute.files import files_in
 from jouleroute.study import upgrade_contenders
 from jouleroute.study.settings import Settings
 
@@ -14,6 +15,10 @@ def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return the manifest of the run in `folder`, with all that today's format holds."""
     if content["format"] == 1:
         _list_unhashed(content, folder)
+    for entry in content["stages"].values():
+        # A killed notebook used to leave its files in the run, before it had listed its products'.
+        for name in [] if entry["identity"] else entry["products"]:
+            entry["product_files"] |= {f"{name}/{file}": None for file in files_in(folder / name)}
     stored, task = content["settings"], content["data"].get("task")
     if "released_split" not in stored and (settings := Settings(**stored)).task == "own" and task:
         # Version 0.1 split a user's data by another rule, and its runs keep the rows that they had.

@@ -60,7 +60,8 @@ def _unrecorded(run: Run, files: Mapping[str, str | None], report: bool) -> Iter
         elif entry["identity"] != manifest.identity(entry):
             yield f"manifest.json was edited after {name} recorded its settings and files there"
     ours = ["results/[!.]*", *(manifest.REPORT_FILES if report else [])]
-    present = {p.relative_to(run.folder).as_posix() for glob in ours for p in run.folder.glob(glob)}
+    paths = (path for glob in ours for path in run.folder.glob(glob) if path.exists())
+    present = {path.relative_to(run.folder).as_posix() for path in paths}
     yield from (f"{file} is not in the manifest" for file in sorted(present - set(files)))
     yield from _changed(run, files)
 
