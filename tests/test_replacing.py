@@ -314,6 +314,7 @@ def test_notebooks_side_by_side_keep_each_others_results_unless_one_reads_the_ot
 
 
 def test_report_and_bench_respect_the_lock(run, capsys):
+    notebook("06", run).finish()
     with FileLock(run / ".run.lock"):
         assert main(["report", str(run)]) == main(["bench", str(run)]) == 1
     assert capsys.readouterr().err.count(f"Another command is writing to {run}") == 2

@@ -154,11 +154,14 @@ def files_in(folder: Path) -> list[str]:
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
-def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     with atomically(path) as scratch:
-        # NumPy scalars and arrays both have tolist().
-        text = json.dumps(content, indent=indent, default=lambda value: value.tolist())
-        scratch.write_text(text + "\n", encoding="utf-8")
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 1) -> None:
+    # NumPy scalars and arrays both have tolist().
+    write_file(path, json.dumps(content, indent=indent, default=lambda v: v.tolist()) + "\n")
 
 
 def read_json(path: Path) -> Any:

@@ -15,7 +15,7 @@ import pandas as pd
 from jouleroute.backbones import sources
 from jouleroute.devices import choose_device, hardware
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import BUNDLED, atomically, content_hash, naming, write_json
+from jouleroute.files import BUNDLED, content_hash, naming, write_file, write_json
 from jouleroute.report import quarto
 from jouleroute.study import folder as folders
 from jouleroute.study import inputs, opening, readable, reuse
@@ -263,9 +263,7 @@ def _execute(run: Run, stage: str, meter: str | None, evidence: Run | None, forc
     if not run.done(stage) or run.manifest["stages"][stage]["context"]:
         _say(f"{name} was interrupted. Run the same command again to go on.")
         raise KeyboardInterrupt
-    with atomically(target) as scratch:
-        text = folders.without_drafts(executed.read_text(encoding="utf-8"))
-        scratch.write_text(text, encoding="utf-8")
+    write_file(target, folders.without_drafts(executed.read_text(encoding="utf-8")))
     _set_context(run, stage, context)
 
 

@@ -95,6 +95,12 @@ def is_export(folder: Path) -> bool:
     return (folder / GRAPH).exists() and not (folder / ROUTER).exists()
 
 
+def version(folder: Path) -> bytes | None:
+    """Something that changes whenever the router or the export in `folder` is replaced."""
+    index = folder / (EXPORT if is_export(folder) else ROUTER)
+    return index.read_bytes() if index.is_file() else None
+
+
 def write_export(folder: Path, export: Export) -> None:
     """The first keys are for whoever serves the graph; `jouleroute` is for this package."""
     guarantee, gate = export.guarantee, export.gate

@@ -87,7 +87,7 @@ def commit(
         for stage in sorted(set(changed) & set(before)):
             for name in old["stages"][stage]["products"]:
                 verb = "Replaced" if (folder / name).exists() else "Removed"
-                print(f"{verb} {folder / name}: its settings or data changed.", file=sys.stderr)
+                print(f"{verb} {folder / name}.", file=sys.stderr)
 
 
 def commit_draft(draft: Path, manifest: Manifest, files: Collection[str]) -> None:

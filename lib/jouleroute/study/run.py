@@ -19,12 +19,12 @@ import pandas as pd
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs
 from jouleroute.files import (
-    atomically,
     copy_file,
     file_hash,
     files_in,
     read_json,
     require_format,
+    write_file,
     write_json,
 )
 from jouleroute.study import folder as folders
@@ -191,8 +191,8 @@ class Run:
         source = self._evidence
         if source and source.holds(file) and not difference(source.table(name), parse_csv(text)):
             text = (source.folder / file).read_text(encoding="utf-8")
-        with self._writing(file) as path, atomically(path) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+        with self._writing(file) as path:
+            write_file(path, text)
         return frame
 
     def new_log(self, name: str) -> str:
