@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """Dotted paths to modules. `blocks.describe` follows them in a loaded model."""
+    """Dotted paths to modules. `blocks.Parts` follows them in a loaded model."""
 
     # From the base model. One that a model lacks, or that is None, is left out of the pass.
     words: str = "embeddings.word_embeddings"

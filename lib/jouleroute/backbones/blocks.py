@@ -7,50 +7,57 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from jouleroute.backbones.architectures import ARCHITECTURES, Architecture
 from jouleroute.backbones.linear import Layer
 
 
-@dataclass(frozen=True)
 class BlockParts:
-    qkv: list[nn.Linear]  # side by side, their outputs are the queries, keys and values
-    head_norms: list[nn.Module]
-    mix: nn.Linear
-    attention_norm: nn.Module
-    up: list[nn.Linear]  # in a pre-norm block, side by side: the gate, then what it multiplies
-    down: nn.Linear
-    feed_norm: nn.Module
-    window: int | None  # a token sees this many to either side, or all
-    rotation: Callable[[int], tuple[Tensor, Tensor]] | None  # length to cos and sin by position
+    """The modules of one layer. Linear modules in one list share their input."""
+
+    def __init__(self, row: Architecture, base: Any, index: int):
+        get = attrgetter(row.layers)(base)[index].get_submodule
+        self.qkv = [get(path) for path in row.qkv]  # side by side: queries, keys and values
+        self.head_norms = [get(path) for path in row.head_norms]
+        self.mix, self.attention_norm = get(row.mix), get(row.attention_norm)
+        self.up = [get(path) for path in row.up]  # if gated: the gate, then what it multiplies
+        self.down, self.feed_norm = get(row.down), get(row.feed_norm)
+        # Where some layers slide, each kind of layer has a rotation of its own.
+        kind = [base.config.layer_types[index]] if row.window else []
+        # A token sees this many to either side, or with None, all.
+        self.window = _find(base.config, row.window) if kind == ["sliding_attention"] else None
+        # From a length to cos and sin by position.
+        self.rotation = partial(_rotation, _find(base, row.rotary), kind) if row.rotary else None
 
 
-@dataclass(frozen=True)
 class Parts:
-    """The embeddings are `projection(embedding_norm(words + types + positions))`.
+    """The modules of a transformers model, which may hold peft's layers. No weight is copied.
 
-    Positions count from 0. If their table has a `padding_idx`, they count from just after it, and
-    a token with that id takes that position and is not counted.
+    The embeddings are `projection(embedding_norm(words + types + positions))`, and any of these
+    but `words` may be None. Positions count from 0. If their table has a `padding_idx`, they count
+    from just after it, and a token with that id takes that position and is not counted.
     """
 
-    architecture: Architecture
-    width: int
-    heads: int
-    kv_heads: int
-    activation: str  # a key of transformers' ACT2FN, as is a string among the classifier's steps
-    words: nn.Embedding
-    types: nn.Embedding | None
-    positions: nn.Embedding | None
-    embedding_norm: nn.Module | None
-    projection: nn.Linear | None
-    blocks: list[BlockParts]
-    final_norm: nn.Module | None  # part of the last layer's output
-    relative: nn.Embedding | None
-    relative_norm: nn.Module | None
-    buckets: Callable[[Tensor], Tensor] | None  # key's position less query's, to `relative`'s row
-    summary: str  # the pooling that the classifier reads
-    classifier: list[nn.Module | str]  # empty if the model has none
+    def __init__(self, model: Any):
+        base, config = model.base_model, model.config
+        self.architecture = row = ARCHITECTURES[config.model_type]
+        find = partial(_find, base)
+        self.width, self.heads = config.hidden_size, config.num_attention_heads
+        self.activation = _step(model, row.activation)  # a key of transformers' ACT2FN
+        self.words, self.types = find(row.words), find(row.types)
+        self.positions = find(row.positions)
+        self.embedding_norm, self.projection = find(row.embedding_norm), find(row.projection)
+        self.blocks = [BlockParts(row, base, index) for index in range(len(find(row.layers)))]
+        self.final_norm = find(row.final_norm)  # part of the last layer's output
+        self.relative, self.relative_norm = find(row.relative), find(row.relative_norm)
+        # From a key's position less a query's, to a row of `relative`.
+        self.buckets = _BUCKETS[row.buckets](base.encoder) if row.buckets else None
+        reads_mean = getattr(config, row.pooling or "", None) == "mean"
+        # The pooling that the classifier reads, and its steps: modules, or names of activations.
+        self.summary = "last" if row.causal else "mean" if reads_mean else "first"
+        steps = row.classifier if _find(model, row.classifier[-1]) else ()
+        self.classifier = [_step(model, step) for step in steps]
 
     @property
     def operations(self) -> int:
@@ -58,34 +65,6 @@ class Parts:
         block = self.blocks[0]
         linears = [*block.qkv, block.mix, *block.up, block.down]
         return 2 * sum(linear.in_features * linear.out_features for linear in linears)
-
-
-def describe(model: Any) -> Parts:
-    """`model` is a transformers model, which may hold peft's layers. No weight is copied."""
-    base, config = model.base_model, model.config
-    row = ARCHITECTURES[config.model_type]
-    find = partial(_find, base)
-    relative, reads_mean = find(row.relative), getattr(config, row.pooling or "", None) == "mean"
-    steps = row.classifier if _find(model, row.classifier[-1]) else ()
-    return Parts(
-        architecture=row,
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads if row.causal else config.num_attention_heads,
-        activation=_step(model, row.activation),
-        words=find(row.words),
-        types=find(row.types),
-        positions=find(row.positions),
-        embedding_norm=find(row.embedding_norm),
-        projection=find(row.projection),
-        blocks=[_block(row, base, index) for index in range(len(find(row.layers)))],
-        final_norm=find(row.final_norm),
-        relative=relative,
-        relative_norm=find(row.relative_norm),
-        buckets=_BUCKETS[row.buckets](base.encoder) if row.buckets else None,
-        summary="last" if row.causal else "mean" if reads_mean else "first",
-        classifier=[_step(model, step) for step in steps],
-    )
 
 
 def _find(module: Any, path: str | None) -> Any:
@@ -99,23 +78,6 @@ def _step(model: Any, step: str) -> Any:
     if step.startswith("@"):
         return getattr(model.config, step[1:], step[1:])
     return attrgetter(step)(model)
-
-
-def _block(row: Architecture, base: Any, index: int) -> BlockParts:
-    get = attrgetter(row.layers)(base)[index].get_submodule
-    # Where some layers slide, each kind of layer has a rotation of its own.
-    kind = [base.config.layer_types[index]] if row.window else []
-    return BlockParts(
-        qkv=[get(path) for path in row.qkv],
-        head_norms=[get(path) for path in row.head_norms],
-        mix=get(row.mix),
-        attention_norm=get(row.attention_norm),
-        up=[get(path) for path in row.up],
-        down=get(row.down),
-        feed_norm=get(row.feed_norm),
-        window=_find(base.config, row.window) if kind == ["sliding_attention"] else None,
-        rotation=partial(_rotation, _find(base, row.rotary), kind) if row.rotary else None,
-    )
 
 
 def _rotation(rotary: Any, kind: list[str], length: int) -> tuple[Tensor, Tensor]:

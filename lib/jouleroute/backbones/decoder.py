@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones import blocks, tokenizing
-from jouleroute.backbones.blocks import describe
 from jouleroute.backbones.encoder import rotated
 from jouleroute.backbones.forward import Backbone
 from jouleroute.backbones.linear import Layer
@@ -33,8 +32,8 @@ class Decoder(Backbone):
         prompt: str | None = None,
     ):
         """With a `prompt`, a text fills its `{text}` and goes through the chat template."""
-        super().__init__(model, parts := describe(model), tokenizer, max_tokens, join)
-        self.kv_heads = parts.kv_heads
+        super().__init__(model, parts := blocks.Parts(model), tokenizer, max_tokens, join)
+        self.kv_heads = model.config.num_key_value_heads
         self._head_norms = [block.head_norms for block in parts.blocks]
         self._unread = model.config.pad_token_id if self.classify else None
 

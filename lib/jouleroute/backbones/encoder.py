@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jouleroute.backbones import blocks, tokenizing
-from jouleroute.backbones.blocks import BlockParts, Parts, describe
+from jouleroute.backbones.blocks import BlockParts, Parts
 from jouleroute.backbones.forward import Backbone
 from jouleroute.backbones.linear import Layer
 from jouleroute.backbones.packing import Chunk, Group, power_of_two
@@ -67,7 +67,7 @@ class Encoder(Backbone):
     poolings = ("first", "mean")
 
     def __init__(self, model: Any, tokenizer: Any, max_tokens: int, join: Callable[..., Layer]):
-        super().__init__(model, parts := describe(model), tokenizer, max_tokens, join)
+        super().__init__(model, parts := Parts(model), tokenizer, max_tokens, join)
         rotations = blocks.rotations(parts, power_of_two(max(self.max_tokens, 8)))
         self.attention: Callable[[int], Attention]
         self.attention = lambda index: _attention(parts, parts.blocks[index], rotations[index])

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from copy import copy
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -41,7 +41,8 @@ class Backbone(ABC):
         self.max_tokens = tokenizing.token_limit(model, tokenizer, parts.positions, max_tokens)
         self.meaningless = tokenizing.meaningless_ids(tokenizer)
         self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
-        self.parts = replace(parts, blocks=[])  # frees the weights that `join` has copied
+        self.parts = copy(parts)
+        self.parts.blocks = []  # frees the weights that `join` has copied
 
     @abstractmethod
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]: ...

@@ -6,8 +6,7 @@ exporter cannot do this: it has no per-token int8 product, and no branch that dr
 onnx is slow to import, so routing in float32 must not import this module.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -47,12 +46,10 @@ class Value:
         return self.graph("Div", self, other)
 
     def __lt__(self, other: Any) -> "Value":
-        return self.graph("Less", self, other if isinstance(other, Value) else float(other))
+        return self.graph("Less", self, _as_float(other))
 
     def __ge__(self, other: Any) -> "Value":
-        return self.graph(
-            "GreaterOrEqual", self, other if isinstance(other, Value) else float(other)
-        )
+        return self.graph("GreaterOrEqual", self, _as_float(other))
 
     def __and__(self, other: "Value") -> "Value":
         return self.graph("And", self, other)
@@ -97,6 +94,10 @@ class Value:
                 "Serve its router in float32, with `jouleroute route` or `Router.load`."
             )
         return _FUNCTIONS[function](*args, **kwargs or {})
+
+
+def _as_float(value: Any) -> Any:
+    return value if isinstance(value, Value) else float(value)
 
 
 def quantised(matrix: Tensor, largest: int = LARGEST_WEIGHT) -> tuple[Tensor, Tensor]:
@@ -208,19 +209,15 @@ class Graph:
     ) -> list[Value]:
         """An `If`: only the first of two branches runs when `condition` holds, else the second."""
         results = self.several(len(kinds), "If", condition)
-        node = self._scope.node[-1]
+        outer, node = self._scope, self._scope.node[-1]
         for name, branch in zip(("then_branch", "else_branch"), branches, strict=True):
-            with self._inside(node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g):
-                for value, kind in zip(branch(), kinds, strict=True):
-                    copy = self("Identity", value)  # a branch may not return its parent's value
-                    self._scope.output.append(_declared(copy.name, kind, None))
-        return results
-
-    @contextmanager
-    def _inside(self, branch: onnx.GraphProto) -> Iterator[None]:
-        outer, self._scope, branch.name = self._scope, branch, self._name()
-        yield
+            self._scope = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
+            self._scope.name = self._name()
+            for value, kind in zip(branch(), kinds, strict=True):
+                copy = self("Identity", value)  # a branch may not return its parent's value
+                self._scope.output.append(_declared(copy.name, kind, None))
         self._scope = outer
+        return results
 
     def _name(self) -> str:
         return next(self._names)
