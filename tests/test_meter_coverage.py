@@ -3,21 +3,26 @@
 import shutil
 from math import nan
 
-import matplotlib.pyplot as plt
 import pytest
 
 import known_power
+from benchmarks import save_benchmark
+from edited import execute_edited
 from jouleroute import JouleRouteError, Run
 from jouleroute.energy.meters import find_meter
 from jouleroute.measure.timing import Timer
-from jouleroute.report import duels, rendering
-from jouleroute.report.views import frontier as view
-from jouleroute.report.views import speed as speed_view
+from jouleroute.report import comparisons as shown
+from jouleroute.report import rendering
 from jouleroute.study.stages import NOTEBOOKS
-from jouleroute.tables import rivals, speed, timings
+from jouleroute.tables import comparisons, timings
+from jouleroute.tables.comparisons import REFERENCE
 from jouleroute.tables.verify import verify
 from notebooks import execute
 from standins import World
+
+# Give names to the figure and the table that two cells show.
+KEEP = {"ax = scatter(": "ax = against_cost = scatter("}
+KEEP["show.table(\n    show.bold("] = "costs = show.table(\n    show.bold("
 
 
 def dearer_deeper(world, index):
@@ -33,58 +38,57 @@ def on_gpu(_heads_run, tmp_path_factory):
         known_power.install(folder.parent / "world", "nvml", patch.setattr, dearer_deeper),
     ):
         execute("03", run_dir=folder, meter="nvml", captures=1, depths=[4], curve_only=True)
-        execute("06", run_dir=folder)
-    return Run(folder)
+        variables = execute_edited("06", KEEP, run_dir=folder)
+    run = Run(folder)
+    run.shown = variables
+    return run
 
 
 def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
     costs = timings.read_windows(on_gpu, "rivals").set_index("workload")
     on_cpu = [key for key in costs.index if key == "tfidf" or key.endswith("int8")]
     assert set(costs.index[costs.gross_joules.isna()]) == set(on_cpu) > {"tfidf"}
-    gain, tokens = rivals.speed(on_gpu, "full").speed, on_gpu.outputs("report").tokens.mean()
+    results, tokens = comparisons.of_notebook(on_gpu), on_gpu.outputs("report").tokens.mean()
+    gain = {key: results.compare(key, "full")["speed"] for key in ("tfidf", "cut-1")}
     full_seconds = known_power.joules(tokens, 4) / known_power.WATTS
     assert gain["tfidf"] == pytest.approx(
         full_seconds / known_power.SECONDS_PER_WORD_COUNT, rel=0.05
     )
     # Embedding takes half a layer's time. The ratio of times would be 4.5 / 1.5.
     assert gain["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.08)
-    against_tfidf = rivals.speed(on_gpu, "tfidf").speed
+    against_tfidf = {key: results.compare(key, "tfidf")["speed"] for key in ("full", "cut-1")}
     assert against_tfidf["full"] / against_tfidf["cut-1"] == pytest.approx(1 / 3, rel=0.05)
     verify(on_gpu.folder)
 
 
-def test_the_benchmark_gives_no_joules_to_graphs_under_a_gpus_meter(heads_run, tmp_path):
+@pytest.mark.parametrize("older", [False, True], ids=["by key", "by name, as older runs did"])
+def test_the_benchmark_gives_no_joules_to_graphs_under_a_gpus_meter(heads_run, tmp_path, older):
     run = Run.begin("bench", None, heads_run)
-    heats = {
-        "graphs": {"Router, exported, int8": 0.05, "Small, ONNX, int8": 0.05},
-        "modules": {speed.REFERENCE: 50, "Best router, float16": 25},
-    }
+    names = {"router int8": "Router, exported, int8", "rival onnxruntime int8": "Small, ONNX, int8"}
+    names |= {REFERENCE: "transformers, sorted", "best pytorch float16": "Best router, float16"}
+    keys, watts = list(names), dict(zip(names, [0.05, 0.05, 50, 25]))
     with World(tmp_path / "world", "nvml") as world:
         timer = Timer(run, "cpu", *find_meter("nvml", "cuda"))
-        for heat, watts in heats.items():
-            timer.measure(heat, {n: lambda w=w: [world.work(0.1, w)] for n, w in watts.items()})
-    timed = {"seconds": [1], "latencies": [1], "predictions": run.outputs("report").labels}
-    timed |= {"precision": "any", "peak_memory_gb": 1, "token_layers": 1}
-    field = dict.fromkeys([*heats["graphs"], *heats["modules"]], timed)
-    run.save_measurement("bench", {"repeats": 1, "contenders": field, "peak_per_second": {}})
-    joules = speed.speed_field(run).gross_joules.tolist()
+        for group, own, on_cpu in (("graphs", keys[:2], keys[:2]), ("modules", keys[2:], [])):
+            work = {names[k] if older else k: lambda k=k: [world.work(0.1, watts[k])] for k in own}
+            timer.measure(group, work, **({} if older else {"on_cpu": on_cpu}))
+    save_benchmark(run, dict.fromkeys(keys, [1]))
+    joules = run.tabulate(comparisons.speed).gross_joules.tolist()
     assert joules == pytest.approx([nan, nan, 5.2, 2.7], rel=0.04, nan_ok=True)
-    assert "gross_joules" not in set(speed.speed_duels(run).measure)
-    assert sum("unmetered" in row["Energy, mJ"] for row in speed_view.timings(run)) == 2
+    assert "gross_joules" not in set(comparisons.speed_comparisons(run).measure)
+    assert sum("unmetered" in row["Energy, mJ"] for row in shown.timings(run)) == 2
 
 
-def test_each_ratio_in_time_says_so(on_gpu, monkeypatch):
-    assert duels.router_against(on_gpu, "tfidf").unit == "seconds"
-    assert duels.router_against(on_gpu, "full").unit == "net_joules"
-    cells = [row["Texts per joule"] for row in duels.shortlist(on_gpu, None)]
+def test_each_ratio_in_time_says_so(on_gpu):
+    assert shown.router_against(on_gpu, "tfidf").unit == "seconds"
+    assert shown.router_against(on_gpu, "full").unit == "net_joules"
+    cells = [row["Texts per joule"] for row in shown.shortlist(on_gpu, None)]
     assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 1
-    lines = view.contenders(on_gpu).data.splitlines()
+    lines = on_gpu.shown["costs"].data.splitlines()
     assert all(("unmetered" in line) == ("int8" in line or "IDF" in line) for line in lines)
-    monkeypatch.setattr(plt, "show", lambda: None)
-    view.against_cost(on_gpu)
-    assert plt.gca().get_xlabel() == "Net energy per text (mJ)"
-    assert "TF-IDF, not metered" in " ".join(plt.gca().get_legend_handles_labels()[1])
-    plt.close("all")
+    ax = on_gpu.shown["against_cost"]
+    assert ax.get_xlabel() == "Net energy per text (mJ)"
+    assert "TF-IDF, not metered" in " ".join(ax.get_legend_handles_labels()[1])
 
 
 def test_a_run_stored_with_an_idle_gpus_joules_verifies_and_is_not_rendered(

@@ -11,9 +11,10 @@ from jouleroute.data.task import Rows
 from jouleroute.energy import windows
 from jouleroute.energy.meters import find_meter
 from jouleroute.energy.ratios import paired_ratio
-from jouleroute.energy.windows import Race
 from jouleroute.errors import JouleRouteError
 from jouleroute.measure import timing, workloads
+from jouleroute.measure.timing import Turns
+from jouleroute.study import upgrade
 from jouleroute.study.settings import Settings
 from jouleroute.tables import timings
 from standins import World
@@ -23,7 +24,9 @@ from standins.nvml import NVMLError
 def stored(folder, *captures, device="cpu", threads=1, **facts):
     """As much of a run as the timing tables read."""
     record = {"hardware": {"device": device, "threads": threads}, "captures": captures, **facts}
-    return SimpleNamespace(folder=folder, measurement=lambda name: record)
+    return SimpleNamespace(
+        folder=folder, measurement=lambda n: upgrade.measurement(None, n, record)
+    )
 
 
 def task(world, seconds, watts=10.0, busy=1.0):
@@ -36,7 +39,7 @@ def task(world, seconds, watts=10.0, busy=1.0):
 
 def metered(world, device, **work):
     meter, _ = find_meter("auto", device)
-    taken = Race(work, "cpu").metered(meter, world.folder / "log", 2.0)
+    taken = Turns(work, "cpu").metered(meter, world.folder / "log", 2.0)
     run = stored(world.folder, {"log": "log", "windows": taken}, device=device)
     return timings.read_rounds(run, "any").set_index("workload")
 
@@ -71,8 +74,8 @@ def test_rounds_find_a_ratio_that_one_long_window_each_misses(tmp_path):
             def work(seconds):  # The machine halves its speed every ten seconds.
                 return task(world, seconds * 2 ** (world.seconds / 10))()
 
-            race = Race({"slow": partial(work, 0.02), "fast": partial(work, 0.01)}, "cpu")
-            run = stored(tmp_path, {"log": None, "windows": race.rounds(8, shortest)})
+            turns = Turns({"slow": partial(work, 0.02), "fast": partial(work, 0.01)}, "cpu")
+            run = stored(tmp_path, {"log": None, "windows": turns.rounds(8, shortest)})
             assert world.seconds == pytest.approx(8, rel=0.05)
         return timings.ratios(run, "any", "slow").set_index("workload").loc["fast"]
 
@@ -102,7 +105,9 @@ def test_timing_logs_of_both_formats_are_read(tmp_path):
         ]
     assert timings.read_windows(old, "any").seconds.tolist() == [0.5, 2, 8, 2]
     assert timings.read_windows(new, "any").seconds.tolist() == [1, 5]
-    assert timings.rows_run(old, "any", "a", outputs).tolist() == [0, 1, 3, 4]
+    whole = {"log": None, "windows": [first[0][0] | {"examples": 8}]}  # format 1 made whole passes
+    timed = timings.rows_run(stored(tmp_path, whole, **facts), "any", "a", outputs)
+    assert sorted(timed) == [0, 0, 1, 1, 3, 3, 4, 4]
     assert timings.rows_run(new, "any", "a", outputs).tolist() == [1, 4, 0]
     assert timings.read_rounds(new, "any").busy.tolist() == [1, 0.25, 1, 1]
     elsewhere = stored(tmp_path, second, in_process=False)
@@ -123,7 +128,7 @@ def test_any_stretch_of_mixed_rows_is_of_about_the_mean_length():
 
 
 @pytest.mark.parametrize(("device", "batches"), [("cpu", 2), ("cuda", 8)])
-def test_a_race_gives_all_the_same_texts_and_none_a_batch_twice(
+def test_a_comparison_gives_all_the_same_texts_and_none_a_batch_twice(
     tmp_path, monkeypatch, device, batches
 ):
     monkeypatch.setattr(windows, "synchronise", lambda device: None)
@@ -140,7 +145,7 @@ def test_a_race_gives_all_the_same_texts_and_none_a_batch_twice(
             return texts
 
         both = {name: partial(classify, name) for name in seen}
-        timing.Timer(run, device, None, "").race("any", both, rows, np.full(190, 10), 100)
+        timing.Timer(run, device, None, "").compare("any", both, rows, np.full(190, 10), 100)
     assert seen["a"] == seen["b"] and len(set(map(frozenset, seen["a"]))) == len(seen["a"])
     assert 0.8 * batches < len(seen["a"][0]) / 10 <= batches
     assert len(set(sum(seen["a"], ())[:190])) == 190

@@ -5,10 +5,12 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import browser
+from edited import execute_edited
 from jouleroute import Run
 from jouleroute.files import BUNDLED
 from jouleroute.report import display as show
 from jouleroute.report import findings
+from jouleroute.tables import comparisons
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 from notebooks import execute
@@ -43,13 +45,13 @@ def headline_figures(run):
 
 
 def serving_figures(run):
-    field = run.table("speed_field").set_index("contender")
-    usual = run.table("speed_duels").query("against == 'usual'").set_index(["ours", "measure"])
+    speeds, pairs = comparisons.speed(run).set_index("key"), comparisons.speed_comparisons(run)
+    usual = pairs.query("against == 'usual'").set_index(["ours", "measure"])
     for ours in usual.index.unique("ours"):
-        for measure in ("throughput", "latency_median", "latency_p95"):
-            yield show.with_interval(usual.loc[ours, measure], "value", show.times)
+        for measure in ("seconds", "latency_median", "latency_p95"):
+            yield show.with_interval(usual.loc[ours, measure], "speed", show.times)
     for name in (*usual.index.unique("ours"), usual.theirs.iloc[0]):
-        row = field.loc[name]
+        row = speeds.loc[name]
         yield f"| {row.peak_memory_gb:.2f} | {row.load_seconds:.1f} | {row.file_mb:.0f} |"
 
 
@@ -67,6 +69,19 @@ def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
 def test_the_quoted_figures_are_the_evidences(page, figures):
     text, quoted = words(BUNDLED / page), figures(Run(EVIDENCE))
     assert [figure for figure in quoted if " ".join(figure.split()) not in text] == []
+
+
+def test_notebook_06_shows_the_benchmarks_ratios_and_takes_another_gate_and_rule(tmp_path):
+    edits = {'"patience"]': '"confidence"]', "WORTH_CHANGING = 0.8": "WORTH_CHANGING = 0.2"}
+    variables = execute_edited("06", edits, evidence=EVIDENCE, run_dir=tmp_path)
+    usual, best = variables["table"].data.replace("\xa0", " ").splitlines()[2:4]
+    assert "3.24× [1.95, 5.37]" in usual and "0.59× [0.37, 0.93]" in best
+    assert set(variables["curves"].kind) == {"entropy", "agreement", "confidence"}
+    assert "confidence" in set(variables["candidates"].kind)
+    # Unedited, the rule takes the narrow model at full depth, at 0.38 of the router's arithmetic.
+    assert variables["chosen"] == ["router"]
+    for name in ("rivals", "duels", "frontier_tolerances"):
+        assert Run(tmp_path).table(name).equals(Run(EVIDENCE).table(name))
 
 
 def test_the_tour_opens_the_evidence(capsys):

@@ -1,6 +1,5 @@
 """The rule for recommending, on answers that are written out by hand."""
 
-from dataclasses import asdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +7,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import classification_report
 
-from jouleroute.exits.gates import FULL_DEPTH
+from jouleroute import JouleRouteError
 from jouleroute.study.settings import Settings
 from jouleroute.tables import contenders, recommending, timings
+from notebooks import code_cells
 from recorded import outputs
 
 SKEWED, EVEN = np.repeat([0, 1], [495, 5]), np.arange(2000) % 2
@@ -22,20 +22,26 @@ def wrong_on(labels, rows):
 
 def staged(labels, answers, labelled=True, certified=(), **settings):
     """`answers` gives each contender's arithmetic and its answers, alike in every split."""
-    entries = {
-        key: {"arithmetic": "float32", "operations": work, "outputs": key, "folder": None}
-        | {"kind": "exit" if key in ("router", "untrained", "best") else "fixed"}
-        | {"gate": asdict(FULL_DEPTH), "certified": key in certified}
+    entries = [
+        contenders.Contender(
+            *(key, "One name for all", "any"),
+            "exit" if key in ("router", "untrained", "best") else "fixed",
+            operations=work,
+            certified=key in certified,
+            outputs=key,
+            splits=["tune", "certify", "report"],
+        ).to_json()
         for key, (work, _) in answers.items()
-    }
-    task = {"classes": ["usual", "rare"], "labelled": labelled}
+    ]
+    facts = {"frontier": {"contenders": entries, "measurement": "any"}, "heads": {}}
+    facts["task"] = {"classes": ["usual", "rare"], "labelled": labelled}
     settings = Settings("t", **settings)
     return SimpleNamespace(
-        facts={"rivals": entries, "task": task, "heads": {}}.get,
+        facts=facts.get,
+        save_facts=facts.__setitem__,
         outputs=lambda name: outputs(
             answers.get(name.split(".")[0], answers["router"])[1][:, None], labels
         ),
-        holds=lambda name: True,
         settings=settings,
         measured_with=settings,
     )
@@ -43,14 +49,26 @@ def staged(labels, answers, labelled=True, certified=(), **settings):
 
 @pytest.fixture
 def choose(monkeypatch):
+    """Apply the rule that is in notebook 06's own cell."""
+    (source,) = ("".join(cell["source"]) for cell in code_cells("06") if cell["id"] == "rule")
+    exec(source, cell := {"pd": pd, "recommending": recommending})
+
     def chosen(labels, answers, slower=(), **options):
         low = [1.5 if key in slower else 0.3 for key in answers]
         ratios = pd.DataFrame({"workload": list(answers), "seconds_ratio_low": low})
         monkeypatch.setattr(timings, "ratios", lambda *_: ratios)
-        table = recommending.recommendation(staged(labels, answers, **options))
+        run = staged(labels, answers, **options)
+        recommending.record(run, *cell["recommend"](run))
+        table = recommending.recommendation(run)
         return table.key[table.recommended].tolist()
 
     return chosen
+
+
+def test_a_rule_that_recommends_two_is_refused():
+    steps = pd.DataFrame(True, ["router", "tfidf"], recommending.STEPS)
+    with pytest.raises(JouleRouteError, match="one contender or none"):
+        recommending.record(staged(EVEN, {"router": (9, EVEN)}), "router", steps)
 
 
 def test_a_cheap_model_that_misses_a_rare_class_is_not_recommended(choose):

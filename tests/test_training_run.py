@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import tiny
+from edited import execute_edited
 from jouleroute import JouleRouteError, Router
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
@@ -81,8 +82,8 @@ def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained
     assert seen == set(Experiment.reopen(run).task.splits["train"].texts)
     table = run.table("rivals").set_index("key")
     assert table.accuracy["router"] > table.accuracy["untrained"]
-    duel = run.table("duels").set_index("question").loc["training"]
-    assert duel.change == pytest.approx(table.accuracy["router"] - table.accuracy["untrained"])
+    pair = run.table("duels").set_index("question").loc["training"]
+    assert pair.change == pytest.approx(table.accuracy["router"] - table.accuracy["untrained"])
     assert verify(run.folder)[1] > 10
 
 
@@ -186,6 +187,19 @@ def test_both_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
     for name in ("training_loss", "rivals", "duels", "frontier_tolerances", "recommendation"):
         file = f"results/{name}.csv"
         assert (tmp_path / "again" / file).read_bytes() == (run.folder / file).read_bytes()
+
+
+def test_the_verdict_follows_an_edited_rule_and_the_run_still_verifies(trained, tmp_path):
+    run, _ = trained
+    edits = {"chosen = challengers.idxmin() if len(challengers) else default": 'chosen = "full"'}
+    execute_edited("06", edits, evidence=run.folder, run_dir=tmp_path)
+    edited = Run(tmp_path)
+    assert edited.table("rivals").query("recommended").key.item() == "full"
+    said = advice.closing_words(edited)
+    assert said.startswith("Verdict: use bert, full depth. The rule in notebook 06 prefers it")
+    assert "router-recommended" not in said  # that folder holds the evidence's own choice
+    assert "The verdict: use bert&#44; full depth." in rendering.compose(edited)
+    verify(tmp_path)
 
 
 def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path, classifier):

@@ -1,90 +1,271 @@
-"""The contenders that run in PyTorch. All take texts and give classes and depths."""
+"""Build notebook 06's contenders: score each on the same rows, record it, and keep it to time."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from jouleroute.backbones import sources
-from jouleroute.backbones.loading import load_model, load_transformers
-from jouleroute.backbones.sessions import padded
-from jouleroute.backbones.sources import ModelSpec
-from jouleroute.measure.runtimes import Classifier
+from jouleroute.backbones.linear import fast_precision
+from jouleroute.backbones.loading import Model, load_model
+from jouleroute.data.splitting import groups_of
+from jouleroute.data.task import Rows
+from jouleroute.errors import JouleRouteError
+from jouleroute.exits.gates import FULL_DEPTH, Gate
+from jouleroute.exits.outputs import Outputs
+from jouleroute.exits.selection import positions
+from jouleroute.measure.experiment import Experiment
+from jouleroute.models import lexical, training
+from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads
+from jouleroute.routing import certifying, saved
+from jouleroute.routing.engine import LexicalEngine
+from jouleroute.routing.guarantee import Guarantee
+from jouleroute.routing.live import scorer
 from jouleroute.routing.router import Router
-from jouleroute.text import Text
+from jouleroute.study.run import Run
+from jouleroute.tables import frontier
+from jouleroute.tables.contenders import Contender, counted_against_run
 
-BATCH = 32
-
-
-def routed(folder: Path, device: str, precision: str, threshold: float | None) -> Classifier:
-    return _through(Router.load(folder, device=device, precision=precision), threshold)
-
-
-def packed(spec: ModelSpec, device: str, precision: str) -> Classifier:
-    """A fine-tuned model on our forward pass, with no exits."""
-    model = load_model(spec, device, precision)
-    assert model.source.classes
-    return _through(
-        Router.from_model(model, Heads.none(model.backbone.depth), model.source.classes), None
-    )
+UNCERTIFIED = "rivals"  # the run's folder in which the benchmark finds the models with no exits
+SPLITS = ("tune", "certify", "report")
 
 
-def plain(spec: ModelSpec, device: str, sort: bool, router: Path | None = None) -> Classifier:
-    """transformers' own forward pass. A model with no classifier takes the router's top head."""
-    model, tokenizer, _ = load_transformers(sources.inspect(spec))
-    model.to(device)
-    top = Heads.load(router / "heads.safetensors").top_only() if router else None
+class Fixed(NamedTuple):
+    """A model with one head, and a few words about it. `classes` are given if in its own order."""
 
-    @torch.inference_mode()
-    def logits(feed: dict[str, np.ndarray]) -> np.ndarray:
-        inputs = {name: torch.from_numpy(matrix).to(device) for name, matrix in feed.items()}
-        output, attended = model(**inputs), inputs["attention_mask"]
-        if top is None or not len(top.weight):
-            return output.logits.cpu().numpy()
-        states = output.last_hidden_state
-        if top.pooling == "mean":
-            pooled = (states * attended[..., None]).sum(1) / attended.sum(1, keepdim=True)
-        else:
-            pooled = states[range(len(states)), attended.sum(1) - 1 if top.pooling == "last" else 0]
-        return pooled.cpu().numpy() @ top.weight[0].T + top.bias[0]
-
-    return _batched(logits, tokenizer, model.config, spec.max_tokens, sort)
+    about: str
+    model: Model
+    head: Heads
+    classes: list[str] | None = None
 
 
-def _through(router: Router, threshold: float | None) -> Classifier:
-    index = {name: position for position, name in enumerate(router.classes)}
+class Contenders:
+    """Each `add_` method records one more contender in the run, in every precision."""
 
-    def classify(texts: Sequence[Text]) -> list[tuple[int, int]]:
-        with warnings.catch_warnings(action="ignore"):  # uncertified thresholds are timed too
-            return [(index[label], layer) for label, layer, _ in router(texts, threshold)]
+    def __init__(self, run: Run, work: Experiment):
+        self.run, self.work, self.task = run, work, work.task
+        self.chunk_tokens = run.measurement("depths")["chunk_tokens"]
+        self.by_key: dict[str, Contender] = {}
+        self.experiments = [work]  # a model that one of these is on is scored from cached features
+        self._fast: dict[str, Model] = {}
 
-    return classify
+    def routers(self) -> dict[str, Router]:
+        """By key, what answers texts."""
+        return {key: one.load() for key, one in self.by_key.items() if one.load}
+
+    def precisions(self, model: Model) -> list[Model]:
+        """The model in float32 and, if this device has one, in its faster precision."""
+        if not (precision := fast_precision(model.device)):
+            return [model]
+        if model.fingerprint not in self._fast:
+            self._fast[model.fingerprint] = load_model(model.source.spec, model.device, precision)
+        return [model, self._fast[model.fingerprint]]
+
+    def score(
+        self,
+        name: str,
+        model: Model,
+        heads: Heads,
+        splits: Sequence[str] = (),
+        classes: list[str] | None = None,
+    ) -> None:
+        """Record the outputs `name.SPLIT`, by default of every split that a contender needs."""
+        order = [(classes or self.task.classes).index(label) for label in self.task.classes]
+        cached = next((one for one in self.experiments if one.model is model), None)
+        if cached and not classes:
+            for split in splits or _splits(model):
+                self.run.save_outputs(f"{name}.{split}", cached.score([heads], split))
+            return
+        logits_of = scorer(model, heads, len(order))
+        for split in splits or _splits(model):
+            rows = self.task.splits[split]
+            logits = logits_of(rows.texts)[..., order]
+            tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
+            outputs = Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
+            self.run.save_outputs(f"{name}.{split}", outputs)
+
+    # Adding
+
+    def add_router(self, key: str, about: str, model: Model, heads: Heads) -> None:
+        """A router that has been scored, at its gates in `frontier_tolerances`. It is saved too."""
+        rows = self.run.table("frontier_tolerances").query("saved and router == @key")
+        folder = "router" if key == "router" else f"router-{key}"
+        gates = [Gate(row.kind, row.threshold) for row in rows.itertuples()]
+        for variant, gate, certified in zip(self.precisions(model), gates, rows.certified):
+            outputs = f"{key}.{variant.arithmetic}"
+            self._add(key, about, variant, heads, outputs, certified, gate, folder)
+        if key == "router":
+            return  # notebook 02 saved it
+        guarantee = Guarantee(
+            float(rows.tolerance.iloc[0]),
+            frontier.certificates(self.run, key),
+            dict(zip(rows.arithmetic, rows.threshold)),
+            None if key == "untrained" else self.work.original,
+            protect=positions(self.run.settings.protect, self.task.classes),
+        )
+        router = Router.from_model(
+            model, heads, self.task.classes, gates[0], guarantee, pairs=self.work.pairs
+        )
+        router.save(self.run.product(folder))
+
+    def add_full_depth(self, key: str, router: str, model: Model, heads: Heads) -> None:
+        """The model of the router with that key, in float32 and with only its top head."""
+        outputs = f"{router}.float32"
+        self._add(key, "full depth", model, heads.top_only(), outputs, self._matches(outputs))
+
+    def add_fixed(self, key: str, rival: Fixed) -> None:
+        taken = key in self.by_key and not self.by_key[key].outputs.startswith("rivals.")
+        if taken or key.split() != [key]:
+            raise JouleRouteError(
+                f"A rival's key must be one word that no router has, not {key!r}."
+            )
+        for model in self.precisions(rival.model):
+            outputs = f"rivals.{key}.{model.arithmetic}"
+            self.score(outputs, model, rival.head, classes=rival.classes)
+            certified = self._matches(outputs)
+            self._add(key, rival.about, model, rival.head, outputs, certified, own=rival.classes)
+
+    def add_tfidf(
+        self, train: Rows, terms: Mapping[str, dict[str, Any]], strengths: Sequence[float]
+    ) -> None:
+        """TF-IDF with whichever of the terms and of scikit-learn's C is best on the tuning rows."""
+        groups, fitted = groups_of(train.texts, train.named) if self.work.converged else None, {}
+        for name, strength in product(terms, strengths):
+            with suppress(ValueError):  # the texts hold no such term, or the rows only one class
+                options = (terms[name], groups, strength, self.work.balanced)
+                fitted[name, strength] = lexical.Lexical(train, len(self.task.classes), *options)
+        if not fitted:
+            return
+        scores = {option: model.score(self.task.splits["tune"]) for option, model in fitted.items()}
+        best = max(scores, key=lambda o: (scores[o].correct.sum(), -scores[o].nll.sum()))
+        outputs = "rivals.tfidf"
+        for split in SPLITS:
+            self.run.save_outputs(f"{outputs}.{split}", fitted[best].score(self.task.splits[split]))
+        router = Router(LexicalEngine(fitted[best]), self.task.classes, pairs=self.work.pairs)
+        described = Contender("tfidf", f"TF-IDF on {best[0]}", "TF-IDF", "lexical", splits=SPLITS)
+        certified = self._matches(outputs)
+        self._record(replace(described, certified=certified, outputs=outputs, load=lambda: router))
+
+    def save_recommended(self, key: str) -> None:
+        """Save a contender that has no exits, with its counts against the run's reference."""
+        settings, rival = self.run.settings, self.routers()[key]
+        protect = positions(settings.protect, rival.classes)
+        terms = Guarantee(settings.tolerance, original=self.work.original, protect=protect)
+        reference = Router.load(self.run.folder / "router", device=self.work.model.device)
+        counted = certifying.stand_in(rival, reference, self.task.splits["certify"].texts, terms)
+        counted.save(self.run.product(saved.RECOMMENDED))
+        for other in [one for one in self.by_key.values() if one.folder == saved.RECOMMENDED]:
+            self._record(replace(other, folder=None))
+        self._record(replace(self.by_key[key], folder=saved.RECOMMENDED))
+
+    def _add(
+        self,
+        key: str,
+        about: str,
+        model: Model,
+        heads: Heads,
+        outputs: str,
+        certified: bool,
+        gate: Gate = FULL_DEPTH,
+        folder: str | None = None,
+        own: list[str] | None = None,
+    ) -> None:
+        classes, name = own or self.task.classes, Path(model.source.spec.name).name
+        router = Router.from_model(
+            model, heads, classes, gate, None, self.chunk_tokens, self.work.pairs
+        )
+        if (precision := model.arithmetic.partition("-")[0]) != "float32":
+            key, about = f"{key} {precision}", f"{about}, {precision}"
+        elif not folder:
+            router.save(self.run.product(UNCERTIFIED) / key)
+        self._record(
+            Contender(
+                key,
+                f"{name}, {about}",
+                name,
+                "exit" if len(heads.layers) > 1 else "fixed",
+                model.arithmetic,
+                model.backbone.operations,
+                gate,
+                certified,
+                folder,
+                outputs,
+                _splits(model),
+                load=lambda: router,
+            )
+        )
+
+    def _record(self, contender: Contender) -> None:
+        self.by_key[contender.key] = contender
+        described = [one.to_json() for one in self.by_key.values()]
+        self.run.save_facts("frontier", self.run.facts("frontier") | {"contenders": described})
+
+    def _matches(self, outputs: str) -> bool:
+        """Whether a top head's answers are certified to match the run's reference."""
+        return bool(counted_against_run(self.run, outputs).passing(self.run.settings.tolerance))
+
+    # Models to add
+
+    def shipped(self, spec: sources.ModelSpec) -> tuple[Model, Heads]:
+        """An adapter that was trained to exit, and its heads."""
+        model = load_model(spec, self.work.model.device)
+        if not model.source.adapter:
+            raise JouleRouteError(f"{spec.name} is not an adapter that was trained to exit.")
+        heads = Heads.shipped_with(model.source.adapter)
+        if (count := heads.weight.shape[1]) != len(self.task.classes):
+            raise JouleRouteError(
+                f"{model.source.adapter.name} has {count} classes, and this task has "
+                f"{len(self.task.classes)}."
+            )
+        return model, heads
+
+    def trained_cuts(self, whole: Model, folder: Path, refit: bool) -> Iterator[tuple[int, Fixed]]:
+        """By depth, the cuts of a backbone that were trained with the adapter in `folder`."""
+        cuts = {int(cut.name.removeprefix("cut-")): cut for cut in folder.glob("cut-*")}
+        for depth, cut in sorted(cuts.items()):
+            model = load_model(replace(whole.source.spec, adapter=str(cut)), whole.device)
+            head = Heads.shipped_with(cut)
+            head = self._refitted(model, head) if refit else head
+            yield depth, Fixed(f"trained, {cut_to(depth)}", model, head)
+
+    def as_rival(self, model: Model) -> Fixed:
+        """A classifier of these classes answers as it is. Any other model is trained like ours."""
+        run, depth, own = self.run, model.backbone.depth, model.source.classes or []
+        ours = {label.casefold(): label for label in self.task.classes}
+        if sorted(map(str.casefold, own)) == sorted(ours) and len(own) == len(self.task.classes):
+            classes = [ours[label.casefold()] for label in own]
+            return Fixed("as it is", model, Heads.none(depth), classes)
+        if run.settings.task != "own" and len(own) == len(ours):  # a benchmark has one order
+            return Fixed("as it is", model, Heads.none(depth))
+        if run.settings.train and model.source.config["model_type"] in sources.ENCODERS:
+            recipe = replace(Recipe(**run.facts("training")["recipe"]), cut=depth)
+            trainee = Trainee(model.source.spec, self.task.classes, recipe, model.device)
+            trainee.fit(*Experiment.untrained(run).lessons(), training.checkpoints())
+            folder = run.product("trained-rival")
+            trainee.save(folder, with_heads=False)
+            training.discard(trainee.checkpoints)
+            model = trainee.load_saved(folder)
+            return Fixed("trained", model, self._refitted(model, trainee.exit_heads()))
+        head = self.work.on(model, ["train", "tune"]).fit_one(depth)
+        return Fixed("with a new head", model, head)
+
+    def _refitted(self, model: Model, heads: Heads) -> Heads:
+        """A trained rival's head, fitted afresh where the router's are run to convergence."""
+        if not self.work.converged:
+            return heads
+        self.experiments.append(experiment := self.work.on(model, ["train", "tune"]))
+        return experiment.fit_one(heads.layers[0])
 
 
-def _batched(
-    logits: Callable[[dict[str, np.ndarray]], np.ndarray],
-    tokenizer: Any,
-    config: Any,
-    max_tokens: int,
-    sort: bool,
-) -> Classifier:
-    limit = min(max_tokens, config.max_position_embeddings - 2)
+def _splits(model: Model) -> Sequence[str]:
+    """Nothing is chosen in a lower precision, so it needs no tuning rows."""
+    return SPLITS if model.arithmetic == "float32" else SPLITS[1:]
 
-    def classify(texts: Sequence[Text]) -> list[tuple[int, int]]:
-        encoded = tokenizer(list(texts), truncation=True, max_length=limit)
-        typed = not isinstance(texts[0], str) and "token_type_ids" in encoded
-        rows = list(zip(encoded.input_ids, encoded.token_type_ids if typed else repeat(None)))
-        order = np.argsort([len(ids) * sort for ids, _ in rows], kind="stable")
-        answers = np.zeros(len(texts), int)
-        for batch in np.split(order, range(BATCH, len(order), BATCH)):
-            feed = padded([rows[row] for row in batch], typed)
-            feed["input_ids"][feed["attention_mask"] == 0] = config.pad_token_id or 0
-            answers[batch] = logits(feed).argmax(1)
-        return [(answer, config.num_hidden_layers) for answer in answers.tolist()]
 
-    return classify
+def cut_to(depth: int) -> str:
+    return f"cut to {depth} layer{'s' * (depth > 1)}"

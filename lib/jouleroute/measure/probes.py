@@ -1,7 +1,6 @@
 """Two side measurements: the machine's best matrix product, and the decoder's cached prefix."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,19 +11,19 @@ import torch.nn.functional as F
 from jouleroute.backbones import linear
 from jouleroute.backbones.loading import load_model, load_transformers
 from jouleroute.backbones.sources import ModelSpec
-from jouleroute.devices import synchronise
-from jouleroute.measure.contenders import BATCH
+from jouleroute.energy.windows import Workload
+from jouleroute.measure.peers import BATCH
+from jouleroute.measure.timing import Turns
 from jouleroute.models import features
 
 TRIES = 40
 
 
-def timed(work: Callable[[], Any], device: str) -> tuple[float, Any]:
-    synchronise(device)
-    began = time.perf_counter()
-    result = work()
-    synchronise(device)
-    return time.perf_counter() - began, result
+def _fastest(ways: Mapping[str, Workload], device: str, tries: int) -> dict[str, float]:
+    """By name, the seconds of the fastest pass."""
+    turns = Turns(ways, device)
+    windows = [window for _ in range(tries) for window in turns.round()]
+    return {name: min(w["seconds"] for w in windows if w["workload"] == name) for name in ways}
 
 
 @torch.inference_mode()
@@ -33,15 +32,17 @@ def matrix_peak(device: str) -> dict[str, float]:
     rows, inner, outer = (2048, 768, 3072) if device == "cpu" else (8192, 4096, 4096)
     x, weight = (torch.randn(size, inner, device=device) for size in (rows, outer))
     ours = linear.kernel(weight, weight.new_zeros(outer), "float32")
-    products = {"float32": [partial(F.linear, x, weight), partial(ours, x)]}
+    products: dict[str, dict[str, Any]] = {
+        "float32": {"PyTorch": partial(F.linear, x, weight), "ours": partial(ours, x)}
+    }
     if linear.fast_precision(device) == "float16":
-        products["float16"] = [partial(F.linear, x.half(), weight.half())]
+        products["float16"] = {"PyTorch": partial(F.linear, x.half(), weight.half())}
     elif linear.fast_precision(device) == "int8":
         whole = linear.integer_product(weight.to(torch.int8), torch.ones(outer))
-        products["int8"] = [partial(whole, x.abs().to(torch.uint8))]
+        products["int8"] = {"ours": partial(whole, x.abs().to(torch.uint8))}
     operations = 2 * rows * inner * outer
     return {
-        name: operations / min(timed(f, device)[0] for f in ways for _ in range(TRIES))
+        name: operations / min(_fastest(ways, device, TRIES).values())
         for name, ways in products.items()
     }
 
@@ -71,12 +72,11 @@ def decoder_extraction(spec: ModelSpec, texts: Sequence[str], device: str) -> di
             parts.append(torch.stack([state[last] for state in states[1:]], dim=1).cpu().numpy())
         return np.concatenate(parts)[np.argsort(order)]
 
-    runs = [(timed(packed, device), timed(plain, device)) for _ in range(2)]
-    (_, ours), (_, theirs) = runs[0]
+    ours, theirs = packed(), plain()  # which also warms both up
+    ways: dict[str, Any] = {"packed_seconds": packed, "plain_seconds": plain}
     return {
         "texts": len(texts),
-        "packed_seconds": min(run[0][0] for run in runs),
-        "plain_seconds": min(run[1][0] for run in runs),
+        **_fastest(ways, device, 2),
         "largest_difference": float(np.abs(ours - theirs).max()),
         "largest_feature": float(np.abs(theirs).max()),
     }

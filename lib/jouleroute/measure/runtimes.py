@@ -1,16 +1,22 @@
-"""Contenders that are one ONNX file and a tokenizer. Ours and the peers go through the same code.
+"""Load a contender of the benchmark, here or in a process of its own. All give classes and layers.
 
-Nothing here imports PyTorch, so that their memory and load time are those of a deployment.
+Nothing here imports PyTorch, so that an ONNX file's memory and load time are those of a deployment.
 """
 
+import multiprocessing
+import pickle
 import sys
+import time
+import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from jouleroute.backbones.sessions import batches, open_session, padded
+from jouleroute.devices import peak_memory_gb
 from jouleroute.text import Text
 
 # texts -> for each, its class index and the layers that it ran
@@ -18,7 +24,22 @@ Classifier = Callable[[Sequence[Text]], list[tuple[int, int]]]
 Infer = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 
 
+def as_saved(folder: Path, device: str, precision: str, threshold: float) -> Classifier:
+    """A saved router, on our own forward pass."""
+    from jouleroute.routing.router import Router
+
+    router = Router.load(folder, device=device, precision=precision)
+
+    def classify(texts: Sequence[Text]) -> list[tuple[int, int]]:
+        with warnings.catch_warnings(action="ignore"):  # uncertified thresholds are timed too
+            probabilities, layers = router.answers(texts, threshold)
+        return list(zip(probabilities.argmax(1).tolist(), layers.tolist()))
+
+    return classify
+
+
 def in_onnx_runtime(graph: Path, tokenizer: Path, depth: int, threads: int) -> Classifier:
+    """Our exports and the peers' go through this same code."""
     session = open_session(graph, threads)
     typed = len(session.get_inputs()) == 3
     return _served(lambda feed: session.run(None, feed), tokenizer, depth, typed)
@@ -46,3 +67,18 @@ def _served(infer: Infer, tokenizer_file: Path, depth: int, typed: bool) -> Clas
         return list(map(tuple, answers.tolist()))
 
     return classify
+
+
+def footprint(load: Callable[[], Classifier], texts: Sequence[Text]) -> dict[str, float]:
+    """A contender's load time and peak memory, from a fresh process that holds nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_alone, pickle.dumps(load), texts).result()
+
+
+def _alone(load: bytes, texts: Sequence[Text]) -> dict[str, float]:
+    began = time.perf_counter()
+    classify = pickle.loads(load)()  # opened here, so that its imports count as loading
+    classify(texts[:1])
+    seconds = time.perf_counter() - began
+    classify(texts)
+    return {"load_seconds": seconds, "peak_memory_gb": peak_memory_gb()}

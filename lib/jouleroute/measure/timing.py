@@ -1,10 +1,14 @@
-"""The measuring protocol for a run: what is raced against what, and how the record is kept."""
+"""The timing loop, in which workloads take turns, and the records that a run keeps of it."""
 
 import math
 import platform
-from collections.abc import Mapping, Sequence
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +18,9 @@ from tqdm import tqdm
 from jouleroute.backbones.forward import Backbone
 from jouleroute.data.task import Rows
 from jouleroute.devices import hardware
-from jouleroute.energy import counters
+from jouleroute.energy import clock, counters
 from jouleroute.energy.meter import Meter
-from jouleroute.energy.windows import Race, Workload, timed
+from jouleroute.energy.windows import IDLE, AtEdge, Window, Workload, timed
 from jouleroute.files import content_hash, file_hash, read_json
 from jouleroute.measure.workloads import (
     Classifier,
@@ -34,6 +38,85 @@ from jouleroute.study.run import TIMING_FORMAT, Run
 from jouleroute.text import Text
 
 __all__ = ["Timer", "Workload", "filling", "subset", "to_depth"]
+
+SAMPLES_PER_WINDOW = 20  # so that the two samples which straddle a window's edges matter little
+SETTLE_SECONDS = 1.0
+
+
+class Turns:
+    """Workloads that take turns on one device, so that a slow spell hits them all alike.
+
+    Each window notes its `round`, in which every workload has one, and `first`: how many examples
+    its workload had run before it.
+    """
+
+    def __init__(self, workloads: Mapping[str, Workload], device: str, seed: int = 0):
+        self.workloads, self.device = workloads, device
+        self._examples, self._random = Counter[str](), random.Random(seed)
+
+    def round(
+        self,
+        seconds: float = 0,
+        order: Sequence[str] = (),
+        *,
+        number: int = 1,
+        before: Callable[[str], None] | None = None,
+        at_edge: AtEdge = None,
+    ) -> Iterator[Window]:
+        """Time each workload for at least `seconds` and one pass, in `order` or else shuffled.
+
+        Each window is yielded as soon as it ends. `before` gets the next one's name, off the clock.
+        """
+        for name in order or self._shuffled():
+            if before:
+                before(name)
+            window = timed(name, self.workloads[name], seconds, self.device, at_edge)
+            window |= {"round": number, "first": self._examples[name]}
+            self._examples[name] += window["examples"]
+            yield window
+
+    def warm_up(self, seconds: float = 0, names: Sequence[str] = ()) -> None:
+        """Run these workloads, or else all of them, and keep no time."""
+        list(self.round(seconds, names or list(self.workloads)))
+
+    def rounds(self, seconds: float, shortest: float, examples: int = 0) -> list[Window]:
+        """A capture for the clock alone: rounds of windows that last `shortest`, or one pass.
+
+        They go on for about `seconds`, and until every workload has run `examples`.
+        """
+        began, before, windows = clock.monotonic(), self._examples.copy(), list[Window]()
+        for number in count(1):
+            windows += self.round(shortest, number=number)
+            fewest = min((self._examples - before).values())
+            # Another round is worth starting if at least half of it fits.
+            if fewest >= examples and (clock.monotonic() - began) * (1 + 0.5 / number) >= seconds:
+                break
+        return windows
+
+    def metered(self, meter: Meter, log: Path, seconds: float) -> list[Window]:
+        """A capture for a meter: one round of windows as long as it needs, between two idles."""
+        seconds = max(seconds, meter.shortest_window, SAMPLES_PER_WINDOW * meter.interval)
+        settle, order = max(SETTLE_SECONDS, 2 * meter.interval), self._shuffled()
+
+        def idle(at_edge: AtEdge) -> Window:
+            clock.sleep(max(meter.cool_down, settle))
+            window = timed(IDLE, None, 2 * seconds, self.device, at_edge)
+            clock.sleep(settle)
+            return window
+
+        # A sample that straddles work and idling would leak one into the other's window.
+        buffer = max(5 * meter.interval, meter.shortest_window / 5)
+        with meter.record(log) as at_edge:
+            windows = [idle(at_edge)]
+            self.warm_up(buffer, order[:1])
+            windows += self.round(seconds, order, at_edge=at_edge)
+            self.warm_up(buffer, order[-1:])
+            windows.append(idle(at_edge))
+        return windows
+
+    def _shuffled(self) -> list[str]:
+        # In a fixed order, a laptop's heating would look like an effect of depth.
+        return self._random.sample(list(self.workloads), len(self.workloads))
 
 
 @dataclass(frozen=True)
@@ -158,17 +241,17 @@ class Timer:
         Give the fact `in_process=False` if the work is done elsewhere, out of our CPU time's sight.
         """
         seconds, meter = self.run.settings.window_seconds, self.meter
-        race, stem, captures = Race(workloads, self.device), self.run.new_log(name), []
-        race.warm_up()
+        turns, stem, captures = Turns(workloads, self.device), self.run.new_log(name), []
+        turns.warm_up()
         numbers = range(1, self.run.settings.captures + 1)
         for number in tqdm(numbers, f"measuring {name}", unit="capture", delay=2):
             if meter:
                 log = f"{stem}-{number}{meter.suffix}"
-                windows = race.metered(meter, self.run.folder / log, seconds)
+                windows = turns.metered(meter, self.run.folder / log, seconds)
                 capture: dict[str, Any] = {"log": log, "sha256": file_hash(self.run.folder / log)}
             else:
                 budget = capture_seconds or seconds * len(workloads)
-                windows = race.rounds(budget, seconds / 20, examples)
+                windows = turns.rounds(budget, seconds / 20, examples)
                 capture = {"log": None, "sha256": None}
             captures.append(capture | {"windows": windows})
         record = {

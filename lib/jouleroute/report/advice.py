@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,21 @@ from jouleroute.exits.gates import Gate, replay
 from jouleroute.exits.selection import Certificate
 from jouleroute.report import display as show
 from jouleroute.report import findings
+from jouleroute.report.comparisons import Comparison
 from jouleroute.report.verdicts import Estimate
 from jouleroute.study.run import Run
-from jouleroute.tables import contenders, costs, exits, frontier, recommending, rivals
+from jouleroute.tables import (
+    UpToDateRun,
+    comparisons,
+    contenders,
+    costs,
+    exits,
+    frontier,
+    recommending,
+)
 
 NAMED_CLASSES = 4  # in one sentence
+ROUTERS = ("untrained", "router")  # whose being passed over needs a reason, the safest first
 NOTABLE_SHARE = 0.01  # of texts that are cut short, or of tokens that are unknown
 
 
@@ -28,15 +39,15 @@ class Advice:
 
     def __init__(self, run: Run, quote: Callable[[Any], str] = str):
         self.run, self.quote, self.task = run, quote, run.facts("task")
-        self.compared = run.done("06") and run.holds("results/rivals.csv")
+        self.contenders = contenders.of(run) if run.done("06") else {}
+        self.compared = bool(self.contenders and run.facts("frontier")["choice"])
         if self.compared:
-            self.choices = recommending.recommendation(run).set_index("key")
-            self.rivals = run.table("rivals").set_index("key")
+            self.choices = run.table("recommendation").fillna({"worse_than": ""}).set_index("key")
             self.recommends = self.choices.recommended.any()
             self.key = str(self.choices.recommended.idxmax()) if self.recommends else "router"
-            self.exits = contenders.answered(run, self.key)
-            self.kind = self.rivals.kind[self.key]
-            self.folder = self.rivals.folder.fillna("")[self.key]
+            chosen = self.contenders[self.key]
+            self.exits = contenders.answered(run, chosen)
+            self.kind, self.folder = chosen.kind, chosen.folder
         else:
             self.key, self.kind, self.folder = "router", "exit", "router"
             gate = Gate("entropy", run.table("certified").threshold[0])
@@ -56,7 +67,7 @@ class Advice:
     def name(self, key: str) -> str:
         plain = {"router": "the trained router" if exits.trained(self.run) else "the router"}
         plain["untrained"] = "the untrained router"
-        return plain.get(key) or self.quote(self.rivals["name"][key])
+        return plain.get(key) or self.quote(self.contenders[key].name)
 
     def verdict(self) -> tuple[str, str]:
         """A few words, and the reason for them."""
@@ -82,38 +93,43 @@ class Advice:
         return f"use {name}, which runs at full depth", f"{cause} {self._reason()}"
 
     def _reason(self) -> str:
+        """Only what the recorded steps bear out, since a reader may have changed the rule."""
         if not self.compared:
+            if self.contenders:
+                return "This run recorded no choice among its rivals; `--evidence` makes one."
             return "It has not been set against simpler rivals."
         row, choices = self.choices.loc[self.key], self.choices
         if not row.default:
-            default = self.name(str(choices.default.idxmax()))
+            default = self.name(self.run.facts("frontier")["choice"]["default"])
+            if not (row.as_good and row.cheaper):
+                return f"The rule in notebook 06 prefers it to {default}."
             grounds = (
                 "is certified against your model"
                 if not self.task["labelled"]
                 else "is shown to be as good, in accuracy and in mean recall over the classes"
             )
             return f"It does less work than {default}, and {grounds}."
-        passed = [key for key in recommending.ROUTERS if key in choices.index]
-        passed = passed[: passed.index(self.key)] if self.key in passed else passed
-        reasons = [
-            f"{self.name(key).capitalize()} is shown to be worse than {self.name(better)}."
-            if (better := choices.worse_than[key])
-            else f"{self.name(key).capitalize()} is no better than the commonest class."
-            for key in passed
-        ]
+        reasons, safer = [], takewhile(lambda key: key != self.key, ROUTERS)
+        for key in (key for key in safer if key in choices.index):
+            name = self.name(key).capitalize()
+            if better := choices.worse_than[key]:
+                reasons.append(f"{name} is shown to be worse than {self.name(better)}.")
+            elif not choices.beats_majority[key]:
+                reasons.append(f"{name} is no better than the commonest class.")
         if self.key == "untrained":
             reasons.append("Training is not shown to pay, so we keep the safer model.")
-        return " ".join([*reasons, "No cheaper model is shown to be as good."])
+        if not (choices.as_good & choices.cheaper).any():
+            reasons.append("No cheaper model is shown to be as good.")
+        return " ".join(reasons) or "It is the default of the rule in notebook 06."
 
     def _better_on_reported_rows(self) -> Iterator[str]:
-        if not (self.compared and self.task["labelled"]):
+        if not (self.contenders and self.task["labelled"]):
             return
         ours, labels = self.exits.prediction[0], self.exits.outputs.labels
-        for key in self.choices.query("allowed").sort_values("accuracy", ascending=False).index:
-            theirs = contenders.answered(self.run, key).prediction[0]
-            if recommending.Comparison.of(ours, theirs, labels).worse(
-                self.run.measured_with.tolerance
-            ):
+        scores = self.choices if self.compared else recommending.scores(self.run)
+        for key in scores.query("allowed").sort_values("accuracy", ascending=False).index:
+            theirs = contenders.answered(self.run, self.contenders[key]).prediction[0]
+            if recommending.Change.of(ours, theirs, labels).worse(self.run.measured_with.tolerance):
                 yield key
 
     def _counts(self) -> Certificate:
@@ -121,9 +137,7 @@ class Advice:
             return exits.certificate(self.run)
         if self.kind == "exit":
             return frontier.certificates(self.run, self.key)["float32"]
-        return contenders.counted_against_run(
-            self.run, self.run.facts("rivals")[self.key]["outputs"]
-        )
+        return contenders.counted_against_run(self.run, self.contenders[self.key].outputs)
 
     def certificate(self) -> str:
         run, counts = self.run, self._counts()
@@ -167,9 +181,8 @@ class Advice:
         if self.key == "router":
             found = findings.saves_time(self.run)
             return (found.figure, "seconds") if found else None
-        speed = Estimate.of(rivals.speed(self.run, "full").loc[self.key], "speed")
-        unit = rivals.cost_unit(self.run, self.key, "full")
-        return speed.through(lambda times: 1 - 1 / times, show.percent), unit
+        pair = Comparison.of(comparisons.of_notebook(self.run), self.key, "full")
+        return pair.speed.through(lambda times: 1 - 1 / times, show.percent), pair.unit
 
     def worst_class(self) -> str:
         worst = min(self.recall, key=self.recall.__getitem__)
@@ -179,17 +192,14 @@ class Advice:
 
     def int8(self) -> Any:
         """Its row in int8, if that was measured as an export runs."""
-        measured = self.compared and self.run.holds("results/recommendation.csv")
-        return (
-            self.rivals.loc[key]
-            if measured and (key := f"{self.key} int8") in self.rivals.index
-            else None
-        )
+        key = f"{self.key} int8"
+        measured = key in self.contenders and self.run.facts("frontier")["int8_as_exported"]
+        return self.run.table("rivals").set_index("key").loc[key] if measured else None
 
     def warnings(self) -> list[str]:
         run, task = self.run, self.task
         found = [self.quote(message) for message in task.get("warnings", [])]
-        scarce, needed = recommending.scarce_classes(run) if self.compared else ({}, 0)
+        scarce, needed = recommending.scarce_classes(run) if self.contenders else ({}, 0)
         if scarce:
             named = [f'"{self.quote(name)}" has {rows}' for name, rows in scarce.items()]
             more = len(named) - NAMED_CLASSES
@@ -236,6 +246,7 @@ def closing_words(run: Run) -> str:
     """The verdict, the warnings and the next command, as plain text."""
     if not run.done("02"):
         return "No verdict yet: it takes notebook 02."
+    run = UpToDateRun(run.folder)
     advice, depth = Advice(run), run.facts("task")["depth"]
     if run.settings.task == "own":
         lines = ["Verdict: {}. {}".format(*advice.verdict())]

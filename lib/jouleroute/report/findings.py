@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from jouleroute.exits import guard, stats
-from jouleroute.exits.gates import Gate, replay
+from jouleroute.report import comparisons
 from jouleroute.report import display as show
-from jouleroute.report import duels
 from jouleroute.report.claims import SAVING_MARGIN
 from jouleroute.report.verdicts import Estimate, Finding, above, below, paired_change
 from jouleroute.study.run import Run
-from jouleroute.tables import costs, speed, uncertainty
+from jouleroute.tables import UpToDateRun, costs, frontier, uncertainty
+from jouleroute.tables.comparisons import REFERENCE, of_benchmark
 from jouleroute.tables.exits import CERTIFIED, majority
 
 WORTHWHILE_SAVING = 0.15  # less does not repay the extra moving parts
@@ -36,6 +36,7 @@ def finding(question: str) -> Callable[[Callable[[Run], Finding | None]], Any]:
 
 def of(run: Run) -> Found:
     """Every finding, by name."""
+    run = UpToDateRun(run.folder)
     return {name: answer(run) for name, (_, answer) in QUESTIONS.items()}
 
 
@@ -63,13 +64,10 @@ def headline(run: Run) -> dict[str, str]:
     return figures | {row["Question"]: f"{row['Verdict']}: {row['Figure']}" for row in verdicts}
 
 
-def _point(run: Run, table: Callable[[Run], pd.DataFrame], stage: str, point: str) -> Any:
-    """A table's row, if its stage is done. A run that is older than the table has its evidence."""
-    if not run.done(stage):
-        return None
-    stored = run.holds(f"results/{table.__name__}.csv")
-    rows = run.table(table.__name__) if stored else table(run)
-    return next((row for row in rows.itertuples() if row.point == point), None)
+def _point(run: Run, table: str, stage: str, point: str) -> Any:
+    """A table's row, if its stage is done."""
+    rows = run.table(table).itertuples() if run.done(stage) else []
+    return next((row for row in rows if row.point == point), None)
 
 
 # The certified threshold
@@ -77,7 +75,7 @@ def _point(run: Run, table: Callable[[Run], pd.DataFrame], stage: str, point: st
 
 @finding("Does the certified threshold skip layers?")
 def skips_layers(run: Run) -> Finding | None:
-    row = _point(run, uncertainty.intervals, "04", CERTIFIED)
+    row = _point(run, "intervals", "04", CERTIFIED)
     return row and above(
         Estimate.of(row, "layers_saved"), 0, Estimate.of(row, "token_layers_saved")
     )
@@ -85,13 +83,13 @@ def skips_layers(run: Run) -> Finding | None:
 
 @finding("Does it lower the score? (points, all seeds)")
 def loses_accuracy(run: Run) -> Finding | None:
-    row = _point(run, uncertainty.paired_changes, "02", CERTIFIED)
+    row = _point(run, "paired_changes", "02", CERTIFIED)
     return row and below(Estimate.of(row, "change", show.points), 0, row)
 
 
 @finding("Does the saved router lower the score? (points)")
 def saved_router_loses(run: Run) -> Finding | None:
-    row = _point(run, uncertainty.paired_changes, "02", uncertainty.SAVED)
+    row = _point(run, "paired_changes", "02", uncertainty.SAVED)
     return row and below(Estimate.of(row, "change", show.points), 0, row)
 
 
@@ -107,7 +105,7 @@ def certificate_holds(run: Run) -> Finding | None:
 
 
 def _live_saving(run: Run, quantity: str) -> Finding | None:
-    row = _point(run, costs.live_savings, "03", CERTIFIED)
+    row = _point(run, "live_savings", "03", CERTIFIED)
     return row and above(Estimate.of(row, f"{quantity}_saved"), 0, row)
 
 
@@ -171,66 +169,64 @@ def battery_helps(run: Run) -> Finding | None:
 
 @finding("Is the router faster than the smaller model?")
 def router_faster_than_rival(run: Run) -> Finding | None:
-    duel = duels.router_against(run, "rival")
-    return duel.faster if duel else None
+    pair = comparisons.router_against(run, "rival")
+    return pair.faster if pair else None
 
 
 @finding("Is our best router faster than the smaller model?")
 def best_faster_than_rival(run: Run) -> Finding | None:
-    duel = duels.best_against_rival(run)
-    return duel.faster if duel else None
+    pair = comparisons.best_against_rival(run)
+    return pair.faster if pair else None
 
 
 @finding("Is it more accurate than the smaller model? (points)")
 def best_more_accurate_than_rival(run: Run) -> Finding | None:
-    duel = duels.best_against_rival(run)
-    return duel.more_accurate if duel else None
+    pair = comparisons.best_against_rival(run)
+    return pair.more_accurate if pair else None
 
 
 @finding("Is it more accurate than the cut model of nearest cost? (points)")
 def exit_beats_cut(run: Run) -> Finding | None:
-    duel = duels.best_against_cut(run)
-    return duel.more_accurate if duel else None
+    pair = comparisons.best_against_cut(run)
+    return pair.more_accurate if pair else None
 
 
 @finding("Does `router-best` score below its own full depth? (points)")
 def winner_loses(run: Run) -> Finding | None:
     if not run.done("06"):
         return None
-    winner = run.table("frontier_winner").iloc[0]
-    exits = replay(run.outputs("best.float32.report"), Gate(winner.kind, winner.threshold))
-    return below(paired_change(exits.correct, exits.outputs.correct[..., -1]), 0, winner)
+    winner = frontier.winner(run)
+    return below(Estimate.of(winner, "change", show.points), 0, winner)
 
 
 @finding("Is the trained router faster than the untrained one?")
 def training_speeds_up(run: Run) -> Finding | None:
-    return next((duel.faster for duel in duels.asked(run, "training")), None)
+    return next((pair.faster for pair in comparisons.asked(run, "training")), None)
 
 
 @finding("Is the recommended model within the tolerance of the router? (points)")
 def recommended_is_as_good(run: Run) -> Finding | None:
-    duel = next(iter(duels.asked(run, "recommended")), None)
-    return above(duel.change, -run.settings.tolerance, duel) if duel else None
+    pair = next(iter(comparisons.asked(run, "recommended")), None)
+    return above(pair.change, -run.settings.tolerance, pair) if pair else None
 
 
 @finding("With no exit, is our code faster than transformers?")
 def our_code_is_faster(run: Run) -> Finding | None:
     if not run.done("bench"):
         return None
-    row = speed.speed_field(run).set_index("contender").loc["Router, full depth"]
-    return above(Estimate.of(row, "speedup", show.times), 1)
+    return comparisons.Comparison.of(of_benchmark(run), "full", REFERENCE).faster
 
 
 @finding("Is our fastest router faster than the usual rival in ONNX Runtime's int8?")
 def fastest_beats_usual(run: Run) -> Finding | None:
-    duel = duels.benched(run, "usual")
-    return duel.faster if duel else None
+    pair = comparisons.benchmarked(run, "usual").get("seconds")
+    return pair.faster if pair else None
 
 
 @finding("Is it faster than every rival that is not shown to be less accurate?")
 def fastest_beats_best(run: Run) -> Finding | None:
-    duel = duels.benched(run, "best")
-    return duel.faster if duel else None
+    pair = comparisons.benchmarked(run, "best").get("seconds")
+    return pair.faster if pair else None
 
 
 # The guarded protocol

@@ -1,4 +1,9 @@
-"""What each of notebook 06's contenders answered, in all and class by class."""
+"""What is compared, and what each contender answered: in all, and class by class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,16 +17,69 @@ from jouleroute.tables.exits import class_guard, taught
 CONFUSIONS = 10  # listed for each contender
 
 
-def answered(run: Run, key: str, split: str = "report") -> Exits:
+@dataclass(frozen=True)
+class Contender:
+    """One thing to compare, in notebook 06 or in the benchmark.
+
+    Code finds it by `key`: one word for the model, as in `router`, `full` or `cut-3`, then any
+    runtime and precision, as in `rival onnxruntime int8`. `name` is only for readers.
+    """
+
+    key: str
+    name: str
+    model: str  # the backbone's name
+    kind: Literal["exit", "fixed", "lexical"]
+    arithmetic: str = "float32"
+    operations: int | None = None  # of one block, for one token
+    gate: Gate = FULL_DEPTH
+    certified: bool = False
+    folder: str | None = None  # where the run saved it to be shipped
+    outputs: str = ""  # its answers are in outputs/OUTPUTS.SPLIT.npz, for each of `splits`
+    splits: Sequence[str] = ()
+
+    # The rest exists only while it is measured, and is not recorded.
+    load: Callable[[], Any] | None = field(default=None, repr=False)  # gives what answers texts
+    classes: Sequence[str] = field(default=(), repr=False)  # in the order of its own outputs
+    weights: Sequence[Path] = field(default=(), repr=False)
+
+    @property
+    def base(self) -> str:
+        """The key of the same model in float32 on our own forward pass."""
+        return self.key.partition(" ")[0]
+
+    @property
+    def precision(self) -> str:
+        return self.arithmetic.partition("-")[0]
+
+    def to_json(self) -> dict[str, Any]:
+        recorded = {one.name: getattr(self, one.name) for one in fields(self) if one.repr}
+        return recorded | {"gate": asdict(self.gate)}
+
+
+def recorded(record: Mapping[str, Any]) -> dict[str, Contender]:
+    """By key, the contenders in notebook 06's facts or in the benchmark's measurement."""
+    return {
+        entry["key"]: Contender(**entry | {"gate": Gate(**entry["gate"])})
+        for entry in record["contenders"]
+    }
+
+
+def of(run: Run) -> dict[str, Contender]:
+    """Notebook 06's contenders."""
+    return recorded(run.facts("frontier"))
+
+
+def answered(run: Run, contender: Contender, split: str = "report") -> Exits:
     """Where a contender's rows left, and what it said."""
-    entry = run.facts("rivals")[key]
-    return replay(run.outputs(f"{entry['outputs']}.{split}"), Gate(**entry["gate"]))
+    return replay(run.outputs(f"{contender.outputs}.{split}"), contender.gate)
 
 
-def gflop(run: Run, key: str, split: str = "report") -> float:
+def gflop(run: Run, contender: Contender, split: str = "report") -> float:
     """Billions of multiplications and additions for a text, in the blocks' linear layers."""
-    exits, operations = answered(run, key, split), run.facts("rivals")[key]["operations"]
-    return (exits.layer * exits.outputs.tokens).mean() * operations / 1e9 if operations else np.nan
+    if not contender.operations:
+        return np.nan
+    exits = answered(run, contender, split)
+    return (exits.layer * exits.outputs.tokens).mean() * contender.operations / 1e9
 
 
 def counted_against_run(run: Run, outputs: str) -> Certificate:
@@ -35,8 +93,8 @@ def counted_against_run(run: Run, outputs: str) -> Certificate:
 def per_class(run: Run) -> pd.DataFrame:
     """Each contender on each class that it gave or should have given, its worst classes first."""
     classes, parts = np.array(run.facts("task")["classes"]), []
-    for key in run.facts("rivals"):
-        exits = answered(run, key)
+    for key, contender in of(run).items():
+        exits = answered(run, contender)
         labels, answers = exits.outputs.labels, exits.prediction[0]
         present = np.union1d(labels, answers)
         precision, recall, f1, rows = precision_recall_fscore_support(
@@ -51,8 +109,8 @@ def per_class(run: Run) -> pd.DataFrame:
 def confusions(run: Run) -> pd.DataFrame:
     """Each contender's commonest mistakes: `rows` texts of `label` were given `predicted`."""
     classes, rows = run.facts("task")["classes"], []
-    for key in run.facts("rivals"):
-        exits = answered(run, key)
+    for key, contender in of(run).items():
+        exits = answered(run, contender)
         pairs = np.stack([exits.outputs.labels, exits.prediction[0]], 1)[~exits.correct[0]]
         mistakes, counts = np.unique(pairs, axis=0, return_counts=True)
         for index in np.argsort(-counts, kind="stable")[:CONFUSIONS]:

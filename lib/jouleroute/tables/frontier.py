@@ -1,6 +1,6 @@
-"""Gates, features and rivals compared, and the winner among ours (notebook 06)."""
+"""Each set of heads under each gate, the winner among them, and the routers' certificates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,9 @@ from jouleroute.study.run import Run
 from jouleroute.tables import costs
 from jouleroute.tables.exits import class_count, class_guard, scored, summary, taught
 
-FIRST_GATES = ("entropy", "agreement", "patience")  # of runs that did not record theirs
-GATES = FIRST_GATES
-
-
-def gates(run: Run) -> Sequence[str]:
-    return run.facts("frontier").get("gates", FIRST_GATES)
-
 
 def tolerance(run: Run) -> float:
-    """The winner's. It is as measured, since only that winner met the certifying rows."""
+    """The winner's tolerance. On stored evidence it stays the one that the winner was chosen at."""
     return run.settings.best_tolerance or run.measured_with.tolerance
 
 
@@ -52,12 +45,15 @@ def usable(
 
 
 def frontier_candidates(run: Run) -> pd.DataFrame:
-    """Each model and gate at the threshold that a certificate would likely give, on tuning rows."""
-    certifying, rows = run.facts("task")["rows"]["certify"], []
+    """Each model and gate at the threshold that a certificate would likely give, on tuning rows.
+
+    A gate that was added on stored evidence is listed but cannot win: the winner has been timed.
+    """
+    facts, certifying, rows = run.facts("frontier"), run.facts("task")["rows"]["certify"], []
     allowed_share = selection.allowed_disagreements(certifying, tolerance(run)) / certifying
-    for model in run.facts("frontier")["models"]:
+    for model in facts["models"]:
         tune = run.outputs(f"frontier.{model}.tune")
-        for kind in gates(run):
+        for kind in dict.fromkeys([*facts["competing_gates"], *facts["gates"]]):
             counts = counted(run, tune, kind)
             fits = np.array(counts.disagreements) <= allowed_share * counts.rows
             likely = counts.thresholds[: max(1, int(np.cumprod(fits).sum()))]
@@ -66,17 +62,14 @@ def frontier_candidates(run: Run) -> pd.DataFrame:
             rows.append({"model": model, "kind": kind, "threshold": threshold, **summary(exits)})
     table = pd.DataFrame(rows)
     table = table.assign(disagreement=1 - table.accuracy) if taught(run) else table
-    # A frozen model's poolings answer for one baseline; the exit-aware model has its own.
-    best = table.groupby(table.model == "exit-aware").accuracy.transform("max")
-    contenders = table[table.accuracy >= best - tolerance(run)]
+    competing = table[table.kind.isin(facts["competing_gates"])]
+    # Each must be near the best accuracy on its own backbone, and the exit-aware one is another.
+    best = competing.groupby(competing.model == "exit-aware").accuracy.transform("max")
+    near = competing[competing.accuracy >= best - tolerance(run)]
     # Layers under the budget earn nothing more; from there on, accuracy decides.
-    ranked = contenders.assign(cost=contenders.layers.clip(lower=run.settings.layer_budget or 0))
+    ranked = near.assign(cost=near.layers.clip(lower=run.settings.layer_budget or 0))
     winner = ranked.sort_values(["cost", "accuracy"], ascending=[True, False], kind="stable")
     return table.assign(chosen=table.index == winner.index[0])
-
-
-def winner_certificates(run: Run) -> dict[str, Certificate]:
-    return certificates(run, "best")
 
 
 def gate_kind(run: Run, router: str) -> str:
@@ -93,57 +86,43 @@ def certificates(run: Run, router: str) -> dict[str, Certificate]:
     }
 
 
-def frontier_winner(run: Run) -> pd.DataFrame:
-    chosen, rows = run.table("frontier_candidates").query("chosen").iloc[0], []
-    full = run.outputs("best.float32.report")
-    for name, counts in (held := winner_certificates(run)).items():
-        passing = usable(run, chosen.kind, held, name, tolerance(run))
-        certify, report = (run.outputs(f"best.{name}.{split}") for split in ("certify", "report"))
-        threshold = within_budget(run, certify, chosen.kind, passing or counts.thresholds[:1])
-        exits = replay(report, Gate(chosen.kind, threshold))
-        change = exits.correct.astype(int) - full.correct[..., -1]
-        reference = full.labels if taught(run) else full.prediction[..., -1]
-        low, high = stats.interval(stats.bootstrap(change))
-        rows.append(
-            {"arithmetic": name, "model": chosen.model, "kind": chosen.kind, "threshold": threshold}
-            | {"certified": bool(passing), "certifying_rows": counts.rows}
-            | {"differed": counts.disagreements[counts.thresholds.index(threshold)]}
-            | summary(exits)
-            | scored(exits.correct)
-            | {"disagreement": (exits.prediction != reference).mean()}
-            | {"full_accuracy": full.correct[..., -1].mean()}
-            | {"change": change.mean(), "change_low": low, "change_high": high}
-        )
+def _certified(run: Run, router: str) -> pd.DataFrame:
+    """One router in each precision, at the study's tolerance and at the winner's own."""
+    kind, held, rows = gate_kind(run, router), certificates(run, router), []
+    full = run.outputs(f"{router}.float32.report").correct[..., -1]
+    saved_at = tolerance(run) if router == "best" else run.measured_with.tolerance
+    for name, counts in held.items():
+        certify, report = (run.outputs(f"{router}.{name}.{s}") for s in ("certify", "report"))
+        for share in sorted({run.settings.tolerance, run.measured_with.tolerance, tolerance(run)}):
+            passing = usable(run, kind, held, name, share)
+            options = passing or counts.thresholds[:1]
+            budgeted = router in ("best", "narrow")
+            threshold = within_budget(run, certify, kind, options) if budgeted else options[-1]
+            exits = replay(report, Gate(kind, threshold))
+            rows.append(
+                {"router": router, "arithmetic": name, "tolerance": share, "kind": kind}
+                | {"threshold": threshold, "certified": bool(passing)}
+                | {"differed": counts.disagreements[counts.thresholds.index(threshold)]}
+                | {"certifying_rows": counts.rows, **scored(exits.correct)}
+                | {"layers": exits.layer.mean(), "full_accuracy": full.mean()}
+                | paired_change(exits.correct, full)
+                | {"saved": share == saved_at}
+            )
     return pd.DataFrame(rows)
 
 
 def frontier_tolerances(run: Run) -> pd.DataFrame:
-    """Each router in each arithmetic, at the study's tolerance and at the winner's own."""
-    others = dict.fromkeys(["narrow", "router", "untrained"], run.measured_with.tolerance)
-    saved_at, rows = {"best": tolerance(run)} | others, []
-    for router in (name for name in saved_at if run.holds(f"outputs/{name}.float32.report.npz")):
-        kind, full = (
-            gate_kind(run, router),
-            run.outputs(f"{router}.float32.report").correct[..., -1],
-        )
-        for name, counts in (held := certificates(run, router)).items():
-            certify, report = (run.outputs(f"{router}.{name}.{s}") for s in ("certify", "report"))
-            for share in sorted({run.settings.tolerance, *saved_at.values()}):
-                passing = usable(run, kind, held, name, share)
-                options = passing or counts.thresholds[:1]
-                budgeted = router in ("best", "narrow")
-                threshold = within_budget(run, certify, kind, options) if budgeted else options[-1]
-                exits = replay(report, Gate(kind, threshold))
-                rows.append(
-                    {"router": router, "arithmetic": name, "tolerance": share, "kind": kind}
-                    | {"threshold": threshold, "certified": bool(passing)}
-                    | {"differed": counts.disagreements[counts.thresholds.index(threshold)]}
-                    | {"certifying_rows": counts.rows, **scored(exits.correct)}
-                    | {"layers": exits.layer.mean(), "full_accuracy": full.mean()}
-                    | paired_change(exits.correct, full)
-                    | {"saved": share == saved_at[router]}
-                )
-    return pd.DataFrame(rows)
+    """Each router that was scored on the certifying rows, in each precision and tolerance."""
+    routers = ("best", "narrow", "router", "untrained")
+    held = [key for key in routers if run.holds(f"outputs/{key}.float32.report.npz")]
+    return pd.concat([_certified(run, key) for key in held], ignore_index=True)
+
+
+def winner(run: Run) -> pd.Series:
+    """The winner's row of `frontier_tolerances` as it was saved in float32, with its `model`."""
+    model = run.table("frontier_candidates").query("chosen").model.item()
+    rows = run.table("frontier_tolerances").query("saved and router == 'best'")
+    return rows.assign(model=model).iloc[0]
 
 
 def paired_change(correct: np.ndarray, other: np.ndarray) -> dict[str, float]:
@@ -152,23 +131,12 @@ def paired_change(correct: np.ndarray, other: np.ndarray) -> dict[str, float]:
     return {"change": change.mean(), "change_low": low, "change_high": high}
 
 
-def operating_gates(run: Run) -> dict[str, tuple[str, Gate]]:
-    """By workload name, each candidate's model and gate. The winner's threshold is certified."""
-    certified = run.table("frontier_winner").threshold[0]
-    return {
-        f"{row.model}, {row.kind}": (
-            row.model,
-            Gate(row.kind, float(certified if row.chosen else row.threshold)),
-        )
-        for row in run.table("frontier_candidates").itertuples()
-    }
-
-
 def frontier_curves(run: Run) -> pd.DataFrame:
-    rows = []
-    for model in run.facts("frontier")["models"]:
+    """Each model under each gate at every threshold, on the reported rows."""
+    facts, rows = run.facts("frontier"), []
+    for model in facts["models"]:
         outputs = run.outputs(f"frontier.{model}.report")
-        for kind in gates(run):
+        for kind in facts["gates"]:
             for threshold in selection.grid(kind, class_count(run), len(outputs.layers)):
                 exits = replay(outputs, Gate(kind, threshold))
                 rows.append(
@@ -178,41 +146,30 @@ def frontier_curves(run: Run) -> pd.DataFrame:
 
 
 def frontier_points(run: Run) -> pd.DataFrame:
-    """Each gate, fixed depth and oracle. `cost_from` says whether it ran live or is weighted.
-
-    Only the first release timed every gate; `rivals` holds what is timed now.
-    """
-    facts, timed, rows = run.facts("frontier"), run.holds("logs/frontier-*"), []
-    live = costs.read_windows(run, "frontier") if timed else pd.DataFrame()
+    """Each candidate, fixed depth and oracle, costed by notebook 03's depths."""
     by_depth = {quantity: costs.head_costs(run, quantity) for quantity in costs.measured(run)}
-
-    def add(model: str, kind: str, exits: Exits, workload: str | None = None) -> None:
-        workload = workload if timed else None
-        if not workload and exits.outputs.depth != run.facts("task")["depth"]:
-            return  # notebook 03's costs are not this model's
+    depth, rows = run.facts("task")["depth"], []
+    for model, kind, exits in _points(run):
+        if exits.outputs.depth != depth:
+            continue  # notebook 03's costs are not this model's
         low, high = stats.interval(stats.bootstrap(exits.layer, resamples=2000))
         row: dict[str, Any] = {"model": model, "kind": kind, **scored(exits.correct)}
         row |= {"layers": exits.layer.mean(), "layers_low": low, "layers_high": high}
-        row["cost_from"] = "live" if workload else "depths"
+        row["cost_from"] = "depths"
         for quantity, cost in by_depth.items():
-            if not workload:
-                row |= costs.mean_and_std(quantity, costs.weighted(cost, exits))
-            elif quantity in live:
-                row |= costs.mean_and_std(quantity, live[live.workload == workload][quantity])
+            row |= costs.mean_and_std(quantity, costs.weighted(cost, exits))
         rows.append(row)
-
-    def all_at(outputs: Outputs, head: int) -> Exits:
-        return Exits(outputs, np.full((1, len(outputs.ids)), head))
-
-    for workload, (model, gate) in operating_gates(run).items():
-        add(model, gate.kind, replay(run.outputs(f"frontier.{model}.report"), gate), workload)
-    for model in facts["models"]:
-        outputs = run.outputs(f"frontier.{model}.report")
-        add(model, costs.FULL, all_at(outputs, -1), f"{model}, {costs.FULL}")
-        for head in range(outputs.depth):
-            add(model, "fixed depth", all_at(outputs, head))
-        # The oracle leaves at the first head that is right, or at once if none will be.
-        add(model, "oracle", Exits(outputs, outputs.correct.argmax(-1)))
-    for control in facts.get("controls", []):
-        add(control, "control", all_at(run.outputs(f"frontier.{control}.report"), -1), control)
     return pd.DataFrame(rows)
+
+
+def _points(run: Run) -> Iterator[tuple[str, str, Exits]]:
+    reports = {m: run.outputs(f"frontier.{m}.report") for m in run.facts("frontier")["models"]}
+    for row in run.table("frontier_candidates").itertuples():
+        gate = Gate(row.kind, float((winner(run) if row.chosen else row).threshold))
+        yield row.model, row.kind, replay(reports[row.model], gate)
+    for model, outputs in reports.items():
+        fixed = [("fixed depth", head) for head in range(outputs.depth)]
+        for kind, head in [(costs.FULL, -1), *fixed]:
+            yield model, kind, Exits(outputs, np.full((1, len(outputs.ids)), head))
+        # The oracle leaves at the first head that is right, or at once if none will be.
+        yield model, "oracle", Exits(outputs, outputs.correct.argmax(-1))

@@ -1,4 +1,7 @@
-"""Which contender to ship. No reported row and no timing ratio makes the choice (notebook 06)."""
+"""What notebook 06's rule for recommending may look at, and the record of what it chose.
+
+Nothing here reads a reported row.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,34 +9,30 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from jouleroute.errors import JouleRouteError
 from jouleroute.exits import stats
 from jouleroute.study.run import Run
-from jouleroute.tables import timings
-from jouleroute.tables.contenders import answered, gflop
+from jouleroute.tables import contenders, timings
+from jouleroute.tables.contenders import Contender, answered, gflop
 from jouleroute.tables.exits import taught
 
-ROUTERS = ("untrained", "router")  # the safest first: training on few rows can hurt
-WORTH_CHANGING = 0.8  # a contender must do at most this share of the default's arithmetic
+STEPS = ("eligible", "as_good", "cheaper", "recommended")  # what a rule says of each contender
 ABOVE_CHANCE = 3  # standard errors, which leaves room for having tried many contenders
 UNSEEN_LOSSES = 3.69  # where none is seen, a 95% interval still allows this many
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Change:
     """Our score less theirs, each as (change, low, high) with a 95% interval."""
 
     accuracy: tuple[float, float, float]
     mean_recall: tuple[float, float, float]
 
     @classmethod
-    def of(cls, ours: np.ndarray, theirs: np.ndarray, labels: np.ndarray) -> "Comparison":
+    def of(cls, ours: np.ndarray, theirs: np.ndarray, labels: np.ndarray) -> "Change":
         gained = (ours == labels).astype(int) - (theirs == labels)
         accuracy = (float(gained.mean()), *stats.paired_interval(gained))
         return cls(accuracy, stats.mean_recall_change(gained, labels))
-
-    def as_good(self, margin: float) -> bool:
-        """The rows rule out a loss above `margin`, on both measures."""
-        return min(self.accuracy[1], self.mean_recall[1]) >= -margin
 
     def worse(self, margin: float) -> bool:
         """The rows show a loss that may be above `margin`, and no gain on the other measure."""
@@ -63,15 +62,13 @@ def choosing_answers(run: Run) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
     They are the tuning rows, and the certifying rows too if those have labels and were scored.
     """
-    entries = {k: e for k, e in run.facts("rivals").items() if e["arithmetic"] == "float32"}
-    scored = all(run.holds(f"outputs/{e['outputs']}.certify.npz") for e in entries.values())
-    splits = (
-        ["tune", "certify"] if scored and run.outputs("certify").labels.min() >= 0 else ["tune"]
-    )
-    labels = np.concatenate([answered(run, "router", split).outputs.labels for split in splits])
-    return labels, {
-        key: np.concatenate([answered(run, key, split).prediction[0] for split in splits])
-        for key in entries
+    tuned = {key: one for key, one in contenders.of(run).items() if "tune" in one.splits}
+    scored = all("certify" in one.splits for one in tuned.values())
+    splits = ["tune"] + ["certify"] * bool(scored and run.outputs("certify").labels.min() >= 0)
+    labels = [answered(run, tuned["router"], split).outputs.labels for split in splits]
+    return np.concatenate(labels), {
+        key: np.concatenate([answered(run, one, split).prediction[0] for split in splits])
+        for key, one in tuned.items()
     }
 
 
@@ -84,64 +81,73 @@ def scarce_classes(run: Run) -> tuple[dict[str, int], int]:
     return {classes[i]: int(rows[i]) for i in order if rows[i] < needed}, needed
 
 
-def recommendation(run: Run) -> pd.DataFrame:
-    """Each float32 contender on the rows that choose. At most one is `recommended`.
+def scores(run: Run) -> pd.DataFrame:
+    """By key, each float32 contender on the rows that choose.
 
-    The `default` is the safest router that is `eligible`, or else the best scorer that is. It gives
-    way only to one that is shown to be `as_good`, and is clearly `cheaper`.
+    `worse_than` is the key of the most accurate allowed contender that is shown to beat it, or "".
     """
-    (labels, answers), task, margin = (
-        choosing_answers(run),
-        run.facts("task"),
-        run.measured_with.tolerance,
-    )
-    entries, rows = run.facts("rivals"), np.bincount(labels)
+    (labels, answers), everyone = choosing_answers(run), contenders.of(run)
+    rows, margin = np.bincount(labels), run.measured_with.tolerance
     table = pd.DataFrame(
         {"key": key, "rows": len(labels), "accuracy": (given == labels).mean()}
         | {"mean_recall": (np.bincount(labels, given == labels)[rows > 0] / rows[rows > 0]).mean()}
-        | {"gflop": np.nan_to_num(gflop(run, key, "tune")), "allowed": _allowed(run, key)}
+        | {"gflop": np.nan_to_num(gflop(run, everyone[key], "tune"))}
+        | {"allowed": allowed(run, everyone[key])}
         | {"beats_majority": beats_majority(given, labels, bool(run.settings.class_weight))}
         for key, given in answers.items()
-    ).set_index("key", drop=False)
-
-    def against(ours: str, theirs: str) -> Comparison:
-        return Comparison.of(answers[ours], answers[theirs], labels)
-
+    ).set_index("key")
     # Without labels, a score is agreement with the user's model, which the certificate bounds.
-    rivals = table[table.allowed & task["labelled"]].sort_values("accuracy", ascending=False).key
+    others = table[table.allowed & run.facts("task")["labelled"]]
+    others = others.sort_values("accuracy", ascending=False).index
     table["worse_than"] = [
-        next((other for other in rivals if against(key, other).worse(margin)), "")
-        for key in answers
+        next((key for key in others if Change.of(given, answers[key], labels).worse(margin)), "")
+        for given in answers.values()
     ]
-    table["eligible"] = table.allowed & table.beats_majority & (table.worse_than == "")
-    best = (table.accuracy + table.mean_recall)[table.eligible].sort_values(
-        ascending=False, kind="stable"
-    )
-    default = next((key for key in [*ROUTERS, *best.index] if key in best.index), "router")
-    changes = [against(key, default) for key in answers]
+    return table
+
+
+def changes_from(run: Run, default: str) -> pd.DataFrame:
+    """By key, each one's accuracy and mean recall less the default's, with 95% intervals.
+
+    `every_class` says whether these rows hold every class. `slower` is beyond the timings' noise.
+    `vouched` marks the routers of a run with no labels, which are certified against its model.
+    """
+    (labels, answers), task = choosing_answers(run), run.facts("task")
+    changes = [Change.of(given, answers[default], labels) for given in answers.values()]
+    table, everyone = pd.DataFrame(index=list(answers)), contenders.of(run)
     for name, measure in (("change", "accuracy"), ("recall_change", "mean_recall")):
         table[[name, f"{name}_low", f"{name}_high"]] = [getattr(one, measure) for one in changes]
-
-    table["default"] = table.eligible & (table.key == default)
-    every_class = np.count_nonzero(rows) == len(task["classes"])
-    # A router that is certified against the user's model needs no labels to vouch for it.
-    vouched = [not task["labelled"] and entries[key]["kind"] == "exit" for key in answers]
-    shown = np.array([every_class and change.as_good(margin) for change in changes])
-    table["as_good"] = table.eligible & (shown | vouched | table.default)
-    # Arithmetic is the same in every run. A timing can only veto, and only beyond its noise.
-    slower = timings.ratios(run, "rivals", default).set_index("workload").seconds_ratio_low > 1
-    table["cheaper"] = (table.gflop < WORTH_CHANGING * table.gflop[default]) & ~slower[table.index]
-    challengers = table.gflop[table.as_good & table.cheaper]
-    chosen = challengers.idxmin() if len(challengers) else default
-    return table.assign(recommended=table.eligible & (table.key == chosen)).reset_index(drop=True)
+    timed = timings.ratios(run, run.facts("frontier")["measurement"], default)
+    return table.assign(
+        every_class=len(np.unique(labels)) == len(task["classes"]),
+        slower=timed.set_index("workload").seconds_ratio_low > 1,
+        vouched=[not task["labelled"] and everyone[key].kind == "exit" for key in answers],
+    )
 
 
-def _allowed(run: Run, key: str) -> bool:
+def record(run: Run, default: str, steps: pd.DataFrame) -> None:
+    """Keep a rule's outcome as evidence. `steps` has, by key, a true or false for each of STEPS."""
+    choice = {step: steps.index[steps[step]].tolist() for step in STEPS}
+    if len(choice["recommended"]) > 1:
+        raise JouleRouteError(f"Recommend one contender or none, not {choice['recommended']}.")
+    run.save_facts("frontier", run.facts("frontier") | {"choice": choice | {"default": default}})
+
+
+def recommendation(run: Run) -> pd.DataFrame:
+    """The recorded choice, beside the scores that it was made from."""
+    choice, table = run.facts("frontier")["choice"], scores(run)
+    table["eligible"] = table.index.isin(choice["eligible"])
+    table = table.join(changes_from(run, choice["default"]).filter(like="change"))
+    table["default"] = table.eligible & (table.index == choice["default"])
+    return table.assign(**{step: table.index.isin(choice[step]) for step in STEPS}).reset_index()
+
+
+def allowed(run: Run, contender: Contender) -> bool:
     """Whether a contender keeps what the user asked for: their model's answers, or a class's."""
-    entry = run.facts("rivals")[key]
-    if not (entry["folder"] or run.holds(f"outputs/{entry['outputs']}.certify.npz")):
-        return False  # an older run neither saved it nor counted it against the reference
+    if not ("certify" in contender.splits or (contender.kind == "exit" and contender.folder)):
+        return False  # nothing says how far it is from the run's reference
     # With nothing certified, these run at full depth, and so give their reference's own answers.
+    key = contender.key
     exact = key == "untrained" or (key in ("router", "best", "full") and not taught(run))
     bound = run.settings.protect or not run.facts("task")["labelled"]
-    return entry["certified"] or exact or not bound
+    return contender.certified or exact or not bound

@@ -13,6 +13,7 @@ from jouleroute.energy.ratios import paired_ratio
 from jouleroute.energy.windows import IDLE, Window
 from jouleroute.exits.outputs import Outputs
 from jouleroute.study.run import Run
+from jouleroute.study.upgrade_contenders import misranked as misranked
 
 QUANTITIES = ("seconds", "gross_joules", "net_joules")
 _OF_A_ROUND = ["round", "first", "busy"]
@@ -30,25 +31,8 @@ def read_rounds(run: Run, measurement: str) -> pd.DataFrame:
 def unmetered(run: Run, measurement: str) -> list[str]:
     """The workloads that ran on the CPU, under a meter that does not cover it."""
     record = run.measurement(measurement)
-    if not record.get("meter") or covers(record["meter"], "cpu"):
-        return []
-    if measurement == "graphs":  # the benchmark's ONNX files
-        return list({window["workload"] for window in record["captures"][0]["windows"]} - {IDLE})
-    return record.get("on_cpu", ["tfidf"])  # older logs do not say, and had no other such work
-
-
-def misranked(run: Run) -> list[str]:
-    """Stored tables from before `unmetered`, which took an idle GPU's joules for TF-IDF's."""
-    for measurement, key, names in (
-        ("rivals", "key", ["rivals", "duels"]),
-        ("frontier", "model", ["frontier_points"]),
-    ):
-        if run.holds(f"logs/{measurement}-*") and run.holds(f"results/{names[0]}.csv"):
-            table = run.table(names[0])
-            unseen = table[table[key].isin(unmetered(run, measurement))]
-            if unseen.filter(like="joules").notna().any(axis=None):
-                return names
-    return []
+    missed = record.get("meter") and not covers(record["meter"], "cpu")
+    return record.get("on_cpu", []) if missed else []
 
 
 def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
@@ -59,8 +43,7 @@ def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
         for window in (window for window in capture["windows"] if window["examples"]):
             start, end, examples = window["start"], window["end"], window["examples"]
             row = {"measurement": measurement, "capture": number, "workload": window["workload"]}
-            # A timing log of format 1 has one round in a capture, and whole passes over its rows.
-            row |= {"round": window.get("round", 1), "first": window.get("first", 0)}
+            row |= {"round": window["round"], "first": window["first"]}
             row |= {"examples": examples, "start": start, "end": end}
             row |= {"seconds": window["seconds"] / examples, "busy": _busy(record, window, log)}
             if log:
@@ -140,8 +123,6 @@ def rows_run(run: Run, measurement: str, workload: str, outputs: Outputs) -> np.
     """Positions in `outputs` of the rows that a workload was timed on, repeats included."""
     record = run.measurement(measurement)
     own = [w for c in record["captures"] for w in c["windows"] if w["workload"] == workload]
-    if "first" not in own[0]:
-        return np.flatnonzero(np.isin(outputs.ids, record["ids"]))
     positions = pd.Index(outputs.ids).get_indexer(record["ids"])
     turns = np.concatenate([window["first"] + np.arange(window["examples"]) for window in own])
     return positions[turns % len(positions)]
