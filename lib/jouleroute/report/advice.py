@@ -42,7 +42,7 @@ class Advice:
         self.contenders = contenders.of(run) if run.done("06") else {}
         self.compared = bool(self.contenders and run.facts("frontier")["choice"])
         if self.compared:
-            self.choices = run.table("recommendation").fillna({"worse_than": ""}).set_index("key")
+            self.choices = run.table("recommendation").set_index("key")
             self.recommends = self.choices.recommended.any()
             self.key = str(self.choices.recommended.idxmax()) if self.recommends else "router"
             chosen = self.contenders[self.key]
@@ -112,7 +112,7 @@ class Advice:
         reasons, safer = [], takewhile(lambda key: key != self.key, ROUTERS)
         for key in (key for key in safer if key in choices.index):
             name = self.name(key).capitalize()
-            if better := choices.worse_than[key]:
+            if (better := choices.worse_than[key]) in self.contenders:
                 reasons.append(f"{name} is shown to be worse than {self.name(better)}.")
             elif not choices.beats_majority[key]:
                 reasons.append(f"{name} is no better than the commonest class.")
