@@ -12,7 +12,7 @@ import pytest
 import known_power
 import tiny
 from benchmarks import save_benchmark
-from edited import execute_edited
+from editing import edit
 from hoarder import hoard
 from jouleroute import JouleRouteError, Run
 from jouleroute.energy import clock
@@ -39,7 +39,9 @@ def test_the_notebooks_own_contenders_answer_as_they_did_there_and_get_their_jou
     execute("03", run_dir=heads_run, meter="none", depths=[4], captures=1)
     with pytest.raises(JouleRouteError, match="Run 06_frontier.ipynb first"):
         bench.benchmark(heads_run, 2)
-    execute_edited("06", EDITS, run_dir=heads_run, rival=rival)
+    for old, new in EDITS.items():
+        edit(monkeypatch, old, new)
+    execute("06", run_dir=heads_run, rival=rival)
     rivals = Run(heads_run).table("rivals").set_index("key")
     in_float32 = ["router", "full", "best", "cut-3", "rival", "tfidf"]
     assert list(rivals.query("arithmetic == 'float32'").index) == in_float32

@@ -7,7 +7,7 @@ import pytest
 
 import known_power
 from benchmarks import save_benchmark
-from edited import execute_edited
+from editing import edit
 from jouleroute import JouleRouteError, Run
 from jouleroute.energy.meters import find_meter
 from jouleroute.measure.timing import Timer
@@ -38,7 +38,9 @@ def on_gpu(_heads_run, tmp_path_factory):
         known_power.install(folder.parent / "world", "nvml", patch.setattr, dearer_deeper),
     ):
         execute("03", run_dir=folder, meter="nvml", captures=1, depths=[4], curve_only=True)
-        variables = execute_edited("06", KEEP, run_dir=folder)
+        for old, new in KEEP.items():
+            edit(patch, old, new)
+        variables = execute("06", run_dir=folder)
     run = Run(folder)
     run.shown = variables
     return run

@@ -5,7 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import browser
-from edited import execute_edited
+from editing import edit
 from jouleroute import Run
 from jouleroute.files import BUNDLED
 from jouleroute.report import display as show
@@ -71,9 +71,12 @@ def test_the_quoted_figures_are_the_evidences(page, figures):
     assert [figure for figure in quoted if " ".join(figure.split()) not in text] == []
 
 
-def test_notebook_06_shows_the_benchmarks_ratios_and_takes_another_gate_and_rule(tmp_path):
-    edits = {'"patience"]': '"confidence"]', "WORTH_CHANGING = 0.8": "WORTH_CHANGING = 0.2"}
-    variables = execute_edited("06", edits, evidence=EVIDENCE, run_dir=tmp_path)
+def test_notebook_06_shows_the_benchmarks_ratios_and_takes_another_gate_and_rule(
+    tmp_path, monkeypatch
+):
+    edit(monkeypatch, '"patience"]', '"confidence"]')
+    edit(monkeypatch, "WORTH_CHANGING = 0.8", "WORTH_CHANGING = 0.2")
+    variables = execute("06", evidence=EVIDENCE, run_dir=tmp_path)
     usual, best = variables["table"].data.replace("\xa0", " ").splitlines()[2:4]
     assert "3.24× [1.95, 5.37]" in usual and "0.59× [0.37, 0.93]" in best
     assert set(variables["curves"].kind) == {"entropy", "agreement", "confidence"}

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 import tiny
-from edited import execute_edited
+from editing import edit
 from jouleroute import JouleRouteError, Router
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
@@ -189,10 +189,12 @@ def test_both_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
         assert (tmp_path / "again" / file).read_bytes() == (run.folder / file).read_bytes()
 
 
-def test_the_verdict_follows_an_edited_rule_and_the_run_still_verifies(trained, tmp_path):
+def test_the_verdict_follows_an_edited_rule_and_the_run_still_verifies(
+    trained, tmp_path, monkeypatch
+):
     run, _ = trained
-    edits = {"chosen = challengers.idxmin() if len(challengers) else default": 'chosen = "full"'}
-    execute_edited("06", edits, evidence=run.folder, run_dir=tmp_path)
+    edit(monkeypatch, "challengers.idxmin() if len(challengers) else default", '"full"')
+    execute("06", evidence=run.folder, run_dir=tmp_path)
     edited = Run(tmp_path)
     assert edited.table("rivals").query("recommended").key.item() == "full"
     said = advice.closing_words(edited)
