@@ -4,12 +4,14 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from jouleroute import Router, Run
+from jouleroute import JouleRouteError, Router, Run, tables
 from jouleroute.cli import main
 from jouleroute.report import advice, rendering
-from jouleroute.tables.verify import verify
+from jouleroute.study import upgrade
+from jouleroute.tables.verify import hashed_only, verify
 from stored import STORED
 
 TEXTS = (STORED / "texts.txt").read_text().splitlines()
@@ -74,3 +76,28 @@ def decisions_of(version):
 def test_a_stored_counter_log_gives_its_joules(version, joules, capsys):
     main(["joules", str(STORED / version / "counters.log")])
     assert np.isclose(json.loads(capsys.readouterr().out)["joules"], joules)
+
+
+def test_a_table_that_is_no_longer_made_is_read_and_checked_by_its_hash(tmp_path, monkeypatch):
+    folder, made = shutil.copytree(STORED / "v1/run", tmp_path / "run"), tables.by_name()
+    files, recomputed = verify(folder)
+    del made["curve"]
+    monkeypatch.setattr(tables, "by_name", lambda: made)
+    assert verify(folder) == (files, recomputed - 1) and "curve" in hashed_only(Run(folder))
+    assert len(tables.UpToDateRun(folder).table("curve"))
+    (folder / "results/curve.csv").write_text("seed\n0\n")
+    with pytest.raises(JouleRouteError, match="curve.csv was altered"):
+        verify(folder)
+
+
+def test_a_table_that_a_run_lacks_or_holds_in_an_older_form_is_computed(tmp_path, monkeypatch):
+    folder = shutil.copytree(STORED / "v1/run", tmp_path / "run")
+    run = tables.UpToDateRun(folder)
+    expected = {name: run.table(name) for name in ("curve", "exit_shares")}
+    del run.manifest["stages"]["02"]["files"]["results/exit_shares.csv"]
+    (folder / "results/exit_shares.csv").unlink()
+    (folder / "results/curve.csv").write_text("older\n0\n")
+    monkeypatch.setattr(upgrade, "superseded", lambda run: {"curve"})
+    for name, table in expected.items():
+        pd.testing.assert_frame_equal(run.table(name), table)
+    assert list(Run(folder).table("curve")) == ["older"]
