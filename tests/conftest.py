@@ -8,7 +8,7 @@ from papermill.engines import papermill_engines
 
 import tiny
 from jouleroute import JouleRouteError, network
-from jouleroute.data import sample
+from jouleroute.data import benchmarks
 from jouleroute.files import cache_folder
 from jouleroute.report import quarto
 from kernelless import Kernelless
@@ -78,7 +78,10 @@ def no_kernels(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_study(tmp_path_factory):
     """A settings file that differs from `original` only in naming tiny models and sample data."""
-    folder, train = tmp_path_factory.mktemp("tiny study"), sample.load().splits["train"]
+    folder, train = (
+        tmp_path_factory.mktemp("tiny study"),
+        benchmarks.sentiment_sample().splits["train"],
+    )
     settings = {
         "extends": "sample",
         "model": tiny.save_trained(

@@ -8,7 +8,7 @@ from jouleroute.devices import hardware
 from jouleroute.energy import meters
 from jouleroute.measure import timing
 from jouleroute.models.lexical import Lexical
-from jouleroute.routing.graph_engine import GraphEngine
+from jouleroute.routing.engine import GraphEngine
 from standins import World
 
 WATTS = 9.0

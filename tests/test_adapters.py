@@ -1,3 +1,4 @@
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +18,11 @@ from test_router import CLASSES, ROWS
 RECIPE = Recipe(steps=60, early_rank=12, early_layers=2, learning_rate=0.01, batch=16, warm_up=5)
 
 
-def test_training_learns_resumes_and_saves_what_it_learnt(tmp_path):
-    base, stop_at = tiny.save(tmp_path / "base", "bert"), []
+def test_training_learns_resumes_and_saves_what_it_learnt(tmp_path, monkeypatch):
+    base = tiny.save(tmp_path / "base", "bert")
 
     def stopping(logits, labels, step, progress):
-        if step in stop_at:
+        if str(step) == os.getenv("STOP_AT"):  # a variable would count as an edit
             raise KeyboardInterrupt
         return cross_entropies(logits, labels).mean()
 
@@ -30,10 +31,10 @@ def test_training_learns_resumes_and_saves_what_it_learnt(tmp_path):
     logits = whole.predict(ROWS.texts)
     assert (logits.argmax(-1) == ROWS.labels[:, None]).mean() > 0.8
 
-    stop_at[:] = [55]
+    monkeypatch.setenv("STOP_AT", "55")
     with pytest.raises(KeyboardInterrupt):
         Trainee(base, CLASSES, RECIPE).fit(ROWS, stopping, tmp_path / "resumed")
-    stop_at[:] = [0]
+    monkeypatch.setenv("STOP_AT", "0")
     resumed = Trainee(base, CLASSES, RECIPE)
     resumed.fit(ROWS, stopping, tmp_path / "resumed")
     np.testing.assert_allclose(resumed.predict(ROWS.texts), logits, atol=1e-3)

@@ -6,8 +6,10 @@ import pytest
 import tiny
 from editing import edit
 from jouleroute import JouleRouteError, Router, Run
+from jouleroute.data.task import Rows
 from jouleroute.measure.experiment import Experiment
 from jouleroute.models import training
+from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.report import rendering
 from jouleroute.tables import costs
 from jouleroute.tables.verify import verify
@@ -83,3 +85,28 @@ def test_an_edited_loss_trains_and_resumes_no_checkpoint_of_the_old_one(tmp_path
     before = first_losses()
     edit(monkeypatch, "losses = cross_entropies(", "losses = 3 * cross_entropies(")
     np.testing.assert_allclose(first_losses(), 3 * before, rtol=1e-3)
+
+
+LOSS = """
+scale = 2.0
+def helper(logits):
+    return logits.square().mean()
+def loss(logits, labels, step, progress, shift=1.0):
+    return scale * helper(logits) + shift
+"""
+
+
+def test_a_checkpoint_resumes_only_if_nothing_that_its_loss_uses_was_edited(tmp_path):
+    base, recipe = tiny.save(tmp_path / "bert", "bert"), Recipe(steps=1, batch=2)
+    rows = Rows.numbered(["hotel refund", "film plot"], [0, 1])
+
+    def loss_in(cell):
+        exec(cell, names := {"__name__": "__main__"})
+        return names["loss"]
+
+    Trainee(base, "ab", recipe).fit(rows, loss_in(LOSS), tmp_path)
+    fresh = Trainee(base, "ab", recipe)
+    edits = [("", ""), ("2.0", "3.0"), ("square", "abs"), ("1.0", "0.5"), (" + ", " - ")]
+    losses = [loss_in(LOSS.replace(*one)) for one in edits]
+    done = [fresh.steps_done(rows, loss, tmp_path, [recipe]) for loss in losses]
+    assert done == [[1], [0], [0], [0], [0]]

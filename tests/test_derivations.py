@@ -13,7 +13,7 @@ import tiny
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
-from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy.meter import PowerLog
 from jouleroute.measure.experiment import Experiment
 from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee, cross_entropies
@@ -90,7 +90,7 @@ def test_the_notebooks_loss_is_the_one_written_out_and_the_one_that_rivals_get(w
     (cell,) = (c for c in code_cells("01b") if "def from_labels" in "".join(c["source"]))
     names = {"cross_entropies": cross_entropies, "class_weights": work.class_weights()}
     exec("".join(cell["source"]), names := names | {"run": SimpleNamespace(measuring=False)})
-    rivals = work.lessons()[1] if labelled else training.distilled
+    rivals = work.targets_and_loss()[1] if labelled else training.distilled
     for loss in (names["from_labels" if labelled else "from_teacher"], rivals):
         value = loss(logits, classes if labelled else teacher, 0, 0.0)
         assert value.item() == pytest.approx(float(expected), rel=1e-5)

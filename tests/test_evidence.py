@@ -27,14 +27,24 @@ def nothing_to_measure(monkeypatch):
 
 
 def tables_in(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("results/*.csv")}
+    return {
+        path.name: path.read_bytes()
+        for path in folder.glob("results/*.csv")
+        if path.stem != "live_costs"
+    }
 
 
 def test_the_first_published_run_renders_with_the_same_tables_and_says_whose_they_are(
     tmp_path, needs_quarto, nothing_to_measure, no_kernels
 ):
     run = run_study(evidence=FIRST / "published", out=tmp_path / "run")
-    assert tables_in(FIRST / "published").items() <= tables_in(run.folder).items()
+    first = tables_in(FIRST / "published")
+    del first["frontier_winner.csv"], first["frontier_points.csv"]
+    assert first.items() <= tables_in(run.folder).items()
+    # What those two held of the winner and of the live timings is now in `rivals`.
+    then = Run(FIRST / "published").table("frontier_points").query("cost_from == 'live'")
+    for column in ("accuracy", "seconds"):
+        assert sorted(run.table("rivals")[column]) == pytest.approx(sorted(then[column]))
     page = " ".join((run.folder / "index.html").read_text().split())
     assert "These measurements are borrowed" in page and "Xeon" in page
     found = findings.of(run)
@@ -67,7 +77,11 @@ def test_every_notebook_gives_the_published_tables_byte_for_byte(tmp_path, nothi
     for stage in applicable(Run(PUBLISHED).settings):
         execute(stage, evidence=PUBLISHED, run_dir=tmp_path)
     published = tables_in(PUBLISHED)
-    expected = {name: table for name, table in published.items() if not name.startswith("speed")}
+    expected = {
+        name: table
+        for name, table in published.items()
+        if not name.startswith(("speed", "frontier_winner"))
+    }
     assert expected.items() <= tables_in(tmp_path).items()
 
 

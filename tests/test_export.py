@@ -30,7 +30,7 @@ from jouleroute.exits.outputs import Outputs, summarise
 from jouleroute.exits.selection import Certificate, allowed_disagreements, grid
 from jouleroute.exporting import exit_graph, exporting
 from jouleroute.files import BUNDLED
-from jouleroute.routing.graph_engine import GraphEngine
+from jouleroute.routing.engine import GraphEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.live import LiveEngine, scorer
 from routers import CLASSES, PAIRS, TEXTS, taught

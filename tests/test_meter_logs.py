@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jouleroute.energy.logs import read_log
-from jouleroute.energy.meters import find_meter
+from jouleroute.energy.meters import find_meter, read_log
 from jouleroute.energy.powermetrics import align
 from jouleroute.errors import JouleRouteError
 from standins import World

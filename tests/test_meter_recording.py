@@ -11,11 +11,8 @@ import numpy as np
 import pytest
 
 from jouleroute.energy import clock, nvml, rapl_sampler, sampler
-from jouleroute.energy.known import METERS
-from jouleroute.energy.logs import read_log
-from jouleroute.energy.meter import Meter
-from jouleroute.energy.meters import find_meter, permission
-from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy.meter import Meter, PowerLog
+from jouleroute.energy.meters import METERS, find_meter, permission, read_log
 from jouleroute.energy.windows import timed
 from jouleroute.errors import JouleRouteError
 from jouleroute.study.settings import Settings

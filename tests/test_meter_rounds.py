@@ -10,8 +10,8 @@ from scipy.stats import ttest_rel
 from jouleroute.data.task import Rows
 from jouleroute.energy import windows
 from jouleroute.energy.meters import find_meter
-from jouleroute.energy.ratios import paired_ratio
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.stats import paired_ratio
 from jouleroute.measure import timing, workloads
 from jouleroute.measure.timing import Turns
 from jouleroute.study import upgrade

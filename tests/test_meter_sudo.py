@@ -17,8 +17,7 @@ import psutil
 import pytest
 
 from jouleroute.energy import rapl, sampler
-from jouleroute.energy.logs import read_log
-from jouleroute.energy.meters import find_meter, permission
+from jouleroute.energy.meters import find_meter, permission, read_log
 from jouleroute.errors import JouleRouteError
 from standins import World
 from standins.powercap import LAPTOP, Powercap

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from jouleroute import JouleRouteError, doctor, network
 from jouleroute.backbones import sources
 from jouleroute.cli import main
-from jouleroute.data import intents
+from jouleroute.data import benchmarks
 from jouleroute.report import quarto
 from standins import World
 
@@ -58,7 +58,7 @@ def point_at(monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", url)
-        monkeypatch.setattr(intents, "URL", url)
+        monkeypatch.setattr(benchmarks, "URL", url)
         return url
 
     return point_at
@@ -133,7 +133,7 @@ def test_a_busy_server_is_asked_again_and_never_sees_the_hubs_token(serve, tmp_p
     assert (tmp_path / "new/a.json").read_bytes() == CONTENT
     assert {token for *_, token in asked} == {None}
     with pytest.raises(JouleRouteError, match="train.csv .* answers HTTP 429.*JOULEROUTE_DATA"):
-        intents.banking77()
+        benchmarks.banking77()
 
 
 def test_a_file_with_another_hash_is_not_kept(serve, tmp_path):
@@ -157,7 +157,7 @@ def test_a_silent_host_is_waited_for_once_whatever_is_wanted_of_it(point_at, mon
         for get in (
             lambda: sources.locate("owner/model"),
             lambda: network.dataset("owner/tickets", ""),
-            intents.banking77,
+            benchmarks.banking77,
         ):
             with pytest.raises(JouleRouteError, match=r"cannot be reached \(.*timed out"):
                 get()
@@ -195,7 +195,7 @@ def test_the_doctor_says_how_to_mend_each_thing_and_installs_nothing(
 def test_the_doctor_names_what_works(serve, monkeypatch, tmp_path, capsys):
     serve(hub)
     monkeypatch.setattr(doctor, "choose_device", lambda: "cpu")
-    monkeypatch.setattr(doctor.sst2, "load", lambda: None)
+    monkeypatch.setattr(benchmarks, "sst2", lambda: None)
     monkeypatch.setattr(quarto, "find", lambda: ("quarto", {}))
     monkeypatch.setattr(quarto, "version", lambda command: "1.9.99")
     with World(tmp_path, "rapl"):

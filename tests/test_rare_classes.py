@@ -147,7 +147,7 @@ def test_saved_tfidf_keeps_only_terms_that_several_independent_rows_share(tmp_pa
     texts = [f"{verb} my {thing}" for verb in ("refund", "repair") for thing in things]
     texts += [f"refund Zofia Quillfeather, account 77123, order {number}" for number in range(9)]
     rows = Rows.numbered(texts, [int("repair" in text) for text in texts])
-    Lexical(rows, 2, WORDS, groups_of(texts)).save(path := tmp_path / "lexical.safetensors")
+    Lexical.fit(rows, 2, WORDS, groups_of(texts)).save(path := tmp_path / "lexical.safetensors")
     loaded = Lexical.load(path)
     assert set(loaded.pipeline[0].vocabulary_) == {
         "my",

@@ -12,13 +12,14 @@ import torch
 import transformers
 
 import tiny
+from editing import edit
 from jouleroute import JouleRouteError, Router, Run, network
 from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model
-from jouleroute.data import intents, sst2
+from jouleroute.data import benchmarks
 from jouleroute.files import BUNDLED
 from jouleroute.measure.probes import decoder_extraction
-from jouleroute.models import features, heads, lexical, training
+from jouleroute.models import features, lexical, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.models.lexical import Lexical
@@ -35,12 +36,12 @@ PORTABLE = settings.load("portable")
 
 @pytest.fixture(scope="module")
 def banking():
-    return intents.banking77()
+    return benchmarks.banking77()
 
 
 @pytest.fixture(scope="module")
 def reviews():
-    return sst2.load()
+    return benchmarks.sst2()
 
 
 def downloaded(spec):
@@ -65,7 +66,7 @@ def test_the_protocols_split(banking):
 
 
 def test_the_four_duplicates(banking):
-    repeats = intents.repeated_test_rows(banking)
+    repeats = benchmarks.repeated_test_rows(banking)
     assert [len(ids) for ids in repeats.values()] == [3, 0, 1]
     assert sorted(sum(repeats.values(), [])) == [977, 1432, 1474, 2149]
 
@@ -77,7 +78,7 @@ def test_no_text_counts_twice_in_a_guard_or_a_certificate(banking, reviews):
 
 
 def test_tfidf_scores_eighty_percent(banking):
-    correct = Lexical(banking.splits["train"]).score(banking.splits["test"]).correct
+    correct = Lexical.fit(banking.splits["train"]).score(banking.splits["test"]).correct
     assert correct.mean() == pytest.approx(0.8, abs=0.0005)
 
 
@@ -85,23 +86,23 @@ def test_held_out_sentences_leave_no_phrase_in_training(reviews):
     sizes = {name: len(rows) for name, rows in reviews.splits.items()}
     assert sizes == {"train": 58060, "tune": 800, "certify": 1821, "report": 872}
     # The shipped adapters never saw these sentences, so they must stay the ones held out.
-    assert sst2.fingerprint(reviews.splits["tune"]).startswith("2aa051d93e5923a4")
+    assert benchmarks.fingerprint(reviews.splits["tune"]).startswith("2aa051d93e5923a4")
     held_out = "\n".join(f" {text} " for text in reviews.splits["tune"].texts)
     assert not [text for text in reviews.splits["train"].texts if f" {text} " in held_out]
 
 
 def test_the_hubs_form_of_sst2_passes_the_same_hashes(reviews, monkeypatch):
     folder, splits = Path(os.environ["JOULEROUTE_DATA"], "sst2"), {}
-    for name, file in sst2.FILES.items():
+    for name, file in benchmarks.FILES.items():
         cells = [line.split("\t") for line in (folder / file).read_text().split("\n")[1:-1]]
         splits[name] = {"sentence": [row[name == "test"] for row in cells]}
         splits[name]["label"] = [-1 if name == "test" else int(row[1]) for row in cells]
     monkeypatch.delenv("JOULEROUTE_DATA")
     monkeypatch.setattr(network, "dataset", lambda *_, **__: splits)
-    assert sst2.load().splits["report"].texts == reviews.splits["report"].texts
+    assert benchmarks.sst2().splits["report"].texts == reviews.splits["report"].texts
     splits["validation"]["label"][0] ^= 1
     with pytest.raises(JouleRouteError, match="hash differs"):
-        sst2.load()
+        benchmarks.sst2()
 
 
 def test_banking77_is_downloaded_once_and_a_changed_copy_is_refused(monkeypatch, tmp_path):
@@ -114,11 +115,11 @@ def test_banking77_is_downloaded_once_and_a_changed_copy_is_refused(monkeypatch,
         shutil.copyfile(folder / Path(url).name, path)
 
     monkeypatch.setattr(network, "pinned_file", download)
-    assert intents.banking77().classes == intents.banking77().classes and len(asked) == 3
+    assert benchmarks.banking77().classes == benchmarks.banking77().classes and len(asked) == 3
     shutil.copytree(folder, tmp_path / "banking77", copy_function=shutil.copyfile)
     (tmp_path / "banking77/test.csv").write_text("text,category\n")
     with pytest.raises(JouleRouteError, match="test.csv is not BANKING77"):
-        intents.banking77()
+        benchmarks.banking77()
 
 
 @pytest.mark.parametrize("adapter", [PORTABLE.adapter, PORTABLE.exit_adapter])
@@ -173,7 +174,7 @@ def test_original_runs_on_its_real_data_with_tiny_models_in_place(
     tiny_study, reviews, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(training, "with_steps", lambda recipe, _: replace(recipe, steps=3))
-    monkeypatch.setattr(heads, "FULL_BATCH", replace(heads.FULL_BATCH, epochs=20))
+    edit(monkeypatch, "epochs=200", "epochs=20")
     monkeypatch.setattr(lexical, "LETTERS", lexical.WORDS | {"ngram_range": (1, 1)})
     small, exits, folder = settings.load(tiny_study), tmp_path / "exits", tmp_path / "run"
     base = tiny.save(tmp_path / "base", "bert")

@@ -9,7 +9,7 @@ from transformers import AutoModel
 import tiny
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
-from jouleroute.data import sst2
+from jouleroute.data import benchmarks
 from jouleroute.data.task import Rows, Task
 from jouleroute.models.heads import Heads, uncached_logits
 from notebooks import execute
@@ -28,7 +28,7 @@ def teacher(tmp_path_factory):
 @pytest.fixture
 def run_recipe(teacher, tmp_path, monkeypatch):
     splits = {"train": ROWS.take(range(160)), "tune": TUNE, "report": TUNE}
-    monkeypatch.setattr(sst2, "load", lambda: Task(CLASSES, splits, {}))
+    monkeypatch.setattr(benchmarks, "sst2", lambda: Task(CLASSES, splits, {}))
     out, base = tmp_path / "adapter", str(tmp_path / "base")
     # The recipes' rates suit a pretrained model, so the base is the teacher without its classifier.
     AutoModel.from_pretrained(teacher).save_pretrained(base)

@@ -129,6 +129,21 @@ def test_a_killed_export_leaves_one_that_any_program_can_read(tmp_path):
     assert Router.load(halfway[0])(["a film"]) and Router.load(halfway[-1])(["a film"])
 
 
+def test_a_router_that_is_replaced_while_it_loads_is_not_a_mixture(tmp_path, monkeypatch):
+    router = Router.load(STORED / "v2/run/router", STORED / "model")
+    router.save(tmp_path)
+    router.classes, read = [name.upper() for name in router.classes], saved.read
+
+    def replaced_just_after(folder):
+        monkeypatch.setattr(saved, "read", read)
+        described = read(folder)
+        router.save(folder)
+        return described
+
+    monkeypatch.setattr(saved, "read", replaced_just_after)
+    assert Router.load(tmp_path).classes == router.classes
+
+
 # Runs. The notebooks are stand-ins that write through Run, so that each run takes milliseconds.
 
 
@@ -168,7 +183,7 @@ def executed(monkeypatch):
         "jouleroute.study.manifest.code_hash": str,
         "jouleroute.pipeline.applicable": lambda settings: ["01", "02", "03"],
         "jouleroute.pipeline._meter": lambda *_: None,
-        "jouleroute.tables.consistency.contradictions": lambda run: [],
+        "jouleroute.tables.verify.contradictions": lambda run: [],
     }.items():
         monkeypatch.setattr(name, stand_in)
     return stages

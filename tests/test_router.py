@@ -23,6 +23,7 @@ from jouleroute.routing.engine import Answers, Engine
 from jouleroute.routing.guarantee import Guarantee
 
 CLASSES = list(tiny.TOPICS)
+FULL_BATCH = heads.Schedule(learning_rate=0.01, batch=None, epochs=200)
 TICKETS = tiny.tickets(320)
 ROWS = Rows.numbered([text for text, _ in TICKETS], [CLASSES.index(label) for _, label in TICKETS])
 TASK = Task(CLASSES, {"train": ROWS.take(range(200)), "tune": ROWS.take(range(200, 320))}, {})
@@ -114,12 +115,10 @@ def test_heads_are_as_good_as_scikit_learns_and_follow_their_seed(trained):
     train, tune = (work.features[split].layer("mean", 1) for split in TASK.splits)
     scale = train.std(0).clip(0.05)
     reference = LogisticRegression(max_iter=1000).fit(train / scale, TASK.splits["train"].labels)
-    second, first = work.train("mean", [1], [1, 0], heads.FULL_BATCH)
+    second, first = work.train("mean", [1], [1, 0], FULL_BATCH)
     accuracy = work.score([first], "tune").correct.mean()
     assert accuracy >= reference.score(tune / scale, TASK.splits["tune"].labels) - 0.05
-    np.testing.assert_array_equal(
-        first.weight, work.train("mean", [1], [0], heads.FULL_BATCH)[0].weight
-    )
+    np.testing.assert_array_equal(first.weight, work.train("mean", [1], [0], FULL_BATCH)[0].weight)
     assert not np.array_equal(first.weight, second.weight)
 
 

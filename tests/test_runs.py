@@ -1,7 +1,6 @@
 """Settings, run folders and staleness, with the notebooks run in this process."""
 
 import json
-import socket
 import subprocess
 import sys
 import warnings
@@ -58,7 +57,7 @@ def test_each_command_in_one_process_shows_a_repeated_warning_once(monkeypatch, 
         warnings.warn("a doubt", stacklevel=1)
         warnings.warn("a doubt", stacklevel=1)
 
-    monkeypatch.setattr("jouleroute.commands.verify.verify", verify)
+    monkeypatch.setattr("jouleroute.cli.verify", verify)
     for _ in range(2):
         assert main(["verify", "."]) == 0
         assert capsys.readouterr().err == "jouleroute: warning: a doubt\n"
@@ -97,17 +96,11 @@ def test_with_no_study_named_the_first_available_is_taken_and_explained(monkeypa
 
 
 def test_a_named_study_says_all_that_is_missing(monkeypatch, tmp_path):
-    monkeypatch.setattr(network, "http_status", lambda *_: None)
+    monkeypatch.setattr(network, "outage", lambda url: "it is down")
     monkeypatch.setattr("jouleroute.backbones.sources._cached", lambda *_: None)
     monkeypatch.delenv("JOULEROUTE_DATA", raising=False)
     with pytest.raises(JouleRouteError, match=r"(?s)textattack.*Qwen.*JOULEROUTE_DATA/banking77"):
         run_study("original", out=tmp_path / "run")
-
-
-def test_a_server_that_never_answers_counts_as_unreachable(monkeypatch):
-    monkeypatch.setattr(network, "PATIENCE_SECONDS", 0.2)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        assert network.http_status(f"http://127.0.0.1:{silent.getsockname()[1]}/") is None
 
 
 @pytest.mark.parametrize("stage", NOTEBOOKS)

@@ -140,9 +140,9 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
     def misled(teacher, rows):
         return Rows.numbered(rows.texts, -lessons(teacher, rows).labels[: len(rows)])
 
-    lessons = training.lessons
+    lessons = training.teacher_targets
     recipe = training.default_recipe
-    monkeypatch.setattr(training, "lessons", misled)
+    monkeypatch.setattr(training, "teacher_targets", misled)
     monkeypatch.setattr(
         training, "default_recipe", lambda *a: replace(recipe(*a), learning_rate=0.03)
     )
@@ -211,7 +211,9 @@ def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path
     assert files_in(classifier) == before
     certify = Experiment.reopen(run).task.splits["certify"].texts
     teacher = load_model(ModelSpec(classifier), "cpu")
-    theirs = training.lessons(teacher, Rows.numbered(certify)).labels[: len(certify)].argmax(1)
+    theirs = (
+        training.teacher_targets(teacher, Rows.numbered(certify)).labels[: len(certify)].argmax(1)
+    )
     for folder in ("router", "router-best"):
         router = Router.load(run.folder / folder)
         guarantee = router.guarantee
@@ -247,7 +249,7 @@ def test_a_setting_with_no_effect_is_refused(change):
 @pytest.mark.parametrize("seen", [[0, 2], [0, 1, 3]])
 def test_saved_tfidf_gives_the_same_probabilities_and_none_to_an_unseen_class(seen, tmp_path):
     texts = [("退款", "请"), ("酒店", "好"), ("电影", "差")][: len(seen)]
-    fitted = Lexical(Rows.numbered(texts * 3, seen * 3), 5, LETTERS)
+    fitted = Lexical.fit(Rows.numbered(texts * 3, seen * 3), 5, LETTERS)
     fitted.save(tmp_path / "lexical.safetensors")
     loaded = Lexical.load(tmp_path / "lexical.safetensors").probabilities(texts)
     np.testing.assert_array_equal(loaded, fitted.probabilities(texts))

@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jouleroute.commands import bench, verify
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
@@ -94,7 +93,8 @@ def parser() -> argparse.ArgumentParser:
     add = command(report)
     add("run", metavar="RUN", type=Path)
 
-    verify.add_arguments(command(verify.verify))
+    add = command(verify)
+    add("run", metavar="RUN", type=Path)
 
     add = command(compare)
     add("runs", nargs="+", metavar="RUN", type=Path)
@@ -129,7 +129,9 @@ def parser() -> argparse.ArgumentParser:
     _add_loading_flags(add)
     _add_input_flags(add)
 
-    bench.add_arguments(command(bench.bench))
+    add = command(bench)
+    add("run", metavar="RUN", type=Path)
+    add("--repeats", type=int, default=3, metavar="N", help="interleaved repeats (default 3)")
 
     add = command(joules)
     add("log", metavar="LOG", type=Path)
@@ -183,6 +185,19 @@ def report(arguments: Namespace) -> None:
     from jouleroute.report.rendering import render
 
     print(render(arguments.run))
+
+
+def verify(arguments: Namespace) -> None:
+    """Recompute a run's tables from its head outputs, timings and raw logs."""
+    from jouleroute.study.run import Run
+    from jouleroute.tables import verify
+
+    files, tables = verify.verify(arguments.run)
+    print(f"{arguments.run} verifies: {files} files are as recorded, and {tables} tables follow.")
+    if names := verify.hashed_only(Run(arguments.run)):
+        print(f"Checked by hash alone, as they are no longer made this way: {', '.join(names)}.")
+    if None in Run(arguments.run).manifest["report"].values():
+        print("Its report was rendered before reports were hashed, and could not be checked.")
 
 
 def compare(arguments: Namespace) -> None:
@@ -252,9 +267,27 @@ def audit(arguments: Namespace) -> int:
     return REFUTED if result.holds is False else 0
 
 
+def bench(arguments: Namespace) -> None:
+    """Time a run's routers against transformers, ONNX Runtime, OpenVINO and its rivals."""
+    from jouleroute.measure.bench import benchmark
+    from jouleroute.report.comparisons import as_text
+    from jouleroute.report.rendering import render
+    from jouleroute.study.folder import locked
+    from jouleroute.study.run import Run
+
+    with locked(Run(arguments.run).folder):
+        rendered = (arguments.run / "index.html").exists()
+        run = benchmark(arguments.run, arguments.repeats)
+        for sentence in run.measurement("bench")["absent"]:
+            print(sentence, file=sys.stderr)
+        print(as_text(run), flush=True)
+        if rendered:  # the table belongs in the report
+            render(arguments.run)
+
+
 def joules(arguments: Namespace) -> None:
     """Total a powermetrics, RAPL or NVML log."""
-    from jouleroute.energy.logs import read_log
+    from jouleroute.energy.meters import read_log
 
     log = read_log(arguments.log)
     totals = {name: getattr(log, name) for name in ("samples", "seconds", "joules", "field")}

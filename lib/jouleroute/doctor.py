@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from jouleroute.backbones import sources
-from jouleroute.data import intents, sst2
+from jouleroute.data import benchmarks
 from jouleroute.data.task import Task
 from jouleroute.devices import choose_device, hardware
 from jouleroute.energy.meters import find_meter
@@ -22,8 +22,8 @@ def examine() -> Iterator[tuple[str, str]]:
         "Meter": lambda: find_meter("auto", choose_device())[1],
         "Quarto": _quarto,
         "Cache": lambda: str(cache_folder()),
-        "SST-2": partial(_data, sst2.load),
-        "BANKING77": partial(_data, intents.banking77),
+        "SST-2": partial(_data, benchmarks.sst2),
+        "BANKING77": partial(_data, benchmarks.banking77),
     }
     for name in ("original", "portable"):
         study = settings.load(name)

@@ -20,22 +20,16 @@ _OUTAGES: dict[str, tuple[float, str]] = {}  # by host: until when it counts as 
 
 def outage(url: str) -> str | None:
     """Why the host of `url` cannot be reached, or None if it gives any answer at all."""
-    if http_status(url) is not None:
-        return None
-    return f"it cannot be reached ({_OUTAGES.get(urlsplit(url).netloc, (0, 'no answer'))[1]})"
-
-
-def http_status(url: str) -> int | None:
     from huggingface_hub import get_session
 
     host = urlsplit(url).netloc
-    if host in _OUTAGES and time.monotonic() < _OUTAGES[host][0]:
-        return None
-    try:
-        return get_session().head(url, timeout=PATIENCE_SECONDS, follow_redirects=False).status_code
-    except Exception as error:  # The client's package, and so its classes, vary by release.
-        _OUTAGES[host] = time.monotonic() + REMEMBER_SECONDS, _cause(error)
-        return None
+    if host not in _OUTAGES or time.monotonic() > _OUTAGES[host][0]:
+        try:
+            get_session().head(url, timeout=PATIENCE_SECONDS, follow_redirects=False)
+            return None
+        except Exception as error:  # The client's package, and so its classes, vary by release.
+            _OUTAGES[host] = time.monotonic() + REMEMBER_SECONDS, _cause(error)
+    return f"it cannot be reached ({_OUTAGES[host][1]})"
 
 
 def model_files(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jouleroute.backbones.tokenizing import Tokens as Tokens
-
 
 def cut(lengths: Sequence[int] | np.ndarray, budget: int) -> Iterator[slice]:
     """Split consecutive rows into runs of at most `budget` tokens; a longer row stands alone."""

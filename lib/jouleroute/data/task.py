@@ -1,9 +1,7 @@
 """A classification task: named classes and splits of rows."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,10 +55,3 @@ class Task:
     hashes: dict[str, str]
     notes: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # those that reading the rows raised
-
-
-def local_copy(name: str) -> Path | None:
-    """The folder for a benchmark under JOULEROUTE_DATA, if there is one."""
-    root = os.environ.get("JOULEROUTE_DATA")
-    folder = Path(root).expanduser() / name if root else None
-    return folder if folder and folder.is_dir() else None

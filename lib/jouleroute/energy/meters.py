@@ -10,13 +10,55 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
-from jouleroute.energy import clock, sampler
-from jouleroute.energy.known import METERS, covers, either
-from jouleroute.energy.logs import NoEnergy, read_log
-from jouleroute.energy.meter import Meter
-from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy import clock, nvml, powermetrics, rapl, sampler
+from jouleroute.energy.meter import CPU_STUCK, Meter, PowerLog
 from jouleroute.errors import JouleRouteError
+
+# In order of preference. Each meter's file gives:
+# - `TITLE`, its name in a sentence, and `NEEDS`, the machine that has one;
+# - `DEVICES`, the kinds of device whose work it covers;
+# - `find(device)`, which returns a `Meter` or raises, saying what is wrong and how to mend it;
+# - `read(text, path)`, which returns a `PowerLog`, or None if the log is another meter's.
+METERS: dict[str, ModuleType] = {"powermetrics": powermetrics, "rapl": rapl, "nvml": nvml}
+
+
+def covers(meter: str, device: str) -> bool:
+    """Whether this meter sees work that runs on this device."""
+    return device.partition(":")[0] in METERS[meter].DEVICES
+
+
+def either(choices: list[str]) -> str:
+    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+
+
+class NoEnergy(JouleRouteError):
+    """The log is sound, but holds no energy."""
+
+
+def read_log(path: Path) -> PowerLog:
+    """Read the log of any meter that we know, or refuse it and say why."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    except FileNotFoundError:
+        raise JouleRouteError(f"{path} is missing.") from None
+    except OSError as error:
+        raise JouleRouteError(f"{path} cannot be read: {error.strerror}.") from None
+    if not text.strip():
+        raise JouleRouteError(f"{path} is empty: the meter wrote no sample.")
+    try:
+        log = next(filter(None, (meter.read(text, path) for meter in METERS.values())), None)
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise JouleRouteError(f"{path} is damaged: {error}") from None
+    if log is None:
+        raise JouleRouteError(f"{path} is not a {either([m.TITLE for m in METERS.values()])} log.")
+    if not log.energy.any():
+        raise NoEnergy(f"{path} is all zero: the meter reported no power in any sample.")
+    if log.cpu_watts is not None and not log.cpu_watts.any():
+        warnings.warn(f"{path}: {CPU_STUCK}", stacklevel=2)
+    return log
+
 
 # Seconds. The long one is for a chip that publishes its energy only every few seconds.
 SHORT_TRIAL, LONG_TRIAL = 0.3, 8.0

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from jouleroute.energy import clock, counters
-from jouleroute.energy.meter import Meter
-from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy.meter import Meter, PowerLog
 from jouleroute.errors import JouleRouteError
 
 TITLE, NEEDS, DEVICES = "NVML", "a run on an NVIDIA GPU", ("cuda",)

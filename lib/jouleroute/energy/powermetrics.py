@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jouleroute.energy import sampler
-from jouleroute.energy.meter import Meter
-from jouleroute.energy.power_log import CPU_STUCK, PRESSURE_LEVELS, PowerLog
+from jouleroute.energy.meter import CPU_STUCK, PRESSURE_LEVELS, Meter, PowerLog
 from jouleroute.errors import JouleRouteError
 
 TITLE, NEEDS, DEVICES = "powermetrics", "a Mac", ("cpu", "mps")

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jouleroute.energy import counters, rapl_sampler, sampler
-from jouleroute.energy.meter import Meter
-from jouleroute.energy.power_log import PowerLog
+from jouleroute.energy.meter import Meter, PowerLog
 from jouleroute.errors import JouleRouteError
 
 TITLE, NEEDS, DEVICES = "RAPL", "Linux outside a virtual machine", ("cpu",)

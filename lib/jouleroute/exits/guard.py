@@ -40,7 +40,7 @@ def allowed_harm(rows: int, limit: float) -> int:
     return max(passing, default=-1)
 
 
-def fewest_rows(limit: float = 0.01) -> int:
+def fewest_rows(limit: float) -> int:
     """The fewest rows with which a policy that does no harm passes."""
     return next(rows for rows in count(1) if passes(0, rows, limit))
 

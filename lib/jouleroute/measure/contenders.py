@@ -138,7 +138,9 @@ class Contenders:
         for name, strength in product(terms, strengths):
             with suppress(ValueError):  # the texts hold no such term, or the rows only one class
                 options = (terms[name], groups, strength, self.work.balanced)
-                fitted[name, strength] = lexical.Lexical(train, len(self.task.classes), *options)
+                fitted[name, strength] = lexical.Lexical.fit(
+                    train, len(self.task.classes), *options
+                )
         if not fitted:
             return
         scores = {option: model.score(self.task.splits["tune"]) for option, model in fitted.items()}
@@ -245,7 +247,7 @@ class Contenders:
         if run.settings.train and model.source.config["model_type"] in sources.ENCODERS:
             recipe = replace(Recipe(**run.facts("training")["recipe"]), cut=depth)
             trainee = Trainee(model.source.spec, self.task.classes, recipe, model.device)
-            trainee.fit(*Experiment.untrained(run).lessons(), training.checkpoints())
+            trainee.fit(*Experiment.untrained(run).targets_and_loss(), training.checkpoints())
             folder = run.product("trained-rival")
             trainee.save(folder, with_heads=False)
             training.discard(trainee.checkpoints)

@@ -21,7 +21,6 @@ from jouleroute.models.logistic import row_weights
 from jouleroute.routing.guarantee import Original
 from jouleroute.study import inputs
 from jouleroute.study.run import Run
-from jouleroute.study.upgrade_choices import with_choices
 from jouleroute.tables import exits
 
 if TYPE_CHECKING:
@@ -90,7 +89,7 @@ class Experiment:
         own, balanced = settings.task == "own", settings.class_weight == "balanced"
         work = replace(cls.build(task, model), converged=own, balanced=balanced)
         if run.done("02"):  # later heads are trained as the router's were
-            return replace(work, schedule=heads.Schedule(**exits.head_facts(run)["schedule"]))
+            return replace(work, schedule=heads.Schedule(**run.facts("heads")["schedule"]))
         return work
 
     @property
@@ -115,7 +114,7 @@ class Experiment:
         from jouleroute.models import training  # peft is slow to import
 
         rows = self.task.splits["train"]
-        return rows if self.labelled else training.lessons(self.model, rows)
+        return rows if self.labelled else training.teacher_targets(self.model, rows)
 
     def class_weights(self) -> Tensor:
         """(classes,): the weight in training of a row of each class. All are 1 unless balanced."""
@@ -126,7 +125,7 @@ class Experiment:
         weights[labels] = torch.tensor(row_weights(labels, self.balanced), dtype=torch.float32)
         return weights
 
-    def lessons(self) -> "tuple[Rows, Loss]":
+    def targets_and_loss(self) -> "tuple[Rows, Loss]":
         """What a rival model learns from, and its loss: notebook 01b's, as it is shipped."""
         from jouleroute.models import adapters, training
 
@@ -211,7 +210,7 @@ def record_choice(run: Run, facts: str, name: str, choice: Any, router: str) -> 
     A choice may be edited on stored evidence, so `measured_{name}` keeps the one that was timed
     and saved as `router`.
     """
-    stored = with_choices(run, facts, run.facts(facts))
+    stored = run.facts(facts)
     measured = choice if run.measuring else stored[f"measured_{name}"]
     if choice != measured and (run.folder / router).exists():
         raise JouleRouteError(

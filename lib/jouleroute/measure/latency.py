@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from typing import Any
 
 from jouleroute.backbones.forward import Backbone
 from jouleroute.data.task import Rows
-from jouleroute.energy import clock
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Exits
+from jouleroute.measure.timing import Turns
 from jouleroute.routing.router import Decision, Router
+from jouleroute.text import Text
 
 
 @contextmanager
@@ -41,23 +44,25 @@ def time_queries(
     backbone: Backbone, paths: Mapping[str, tuple[Router, Exits]], rows: Rows, repeats: int = 2
 ) -> list[dict[str, Any]]:
     """One record per call. Each path has its cached exits, whose first rows are `rows`."""
-    calls, names = [], list(paths)
+    calls, names, answers = [], list(paths), list[Decision]()
     for router, _ in paths.values():
         router(rows.texts[:1])
-    for repeat in range(repeats):
-        for row, text in enumerate(rows.texts):
+
+    def ask(router: Router, text: Text) -> list[Decision]:
+        answers[:] = router([text])
+        return answers
+
+    with counting_blocks(backbone) as counts:
+        for repeat, (row, text) in product(range(repeats), enumerate(rows.texts)):
+            work = {name: partial(ask, router, text) for name, (router, _) in paths.items()}
             turn = (repeat + row) % len(names)  # so that no path always runs on a warm cache
-            for name in names[turn:] + names[:turn]:
-                router, cached = paths[name]
-                with counting_blocks(backbone) as counts:
-                    began = clock.monotonic()
-                    (decision,) = router([text])  # it returns from the host, so the GPU is idle
-                    seconds = clock.monotonic() - began
-                require_cached(decision, router, cached, row)
-                if sum(counts) != decision.layer:
-                    raise JouleRouteError(
-                        f"{sum(counts)} blocks ran for an exit at {decision.layer}."
-                    )
+            # A router answers from the host, so there is no device to wait for.
+            for window in Turns(work, "cpu").round(order=names[turn:] + names[:turn]):
+                (decision,), name, blocks = answers, window["workload"], sum(counts)
+                counts[:] = [0] * len(counts)
+                require_cached(decision, *paths[name], row)
+                if blocks != decision.layer:
+                    raise JouleRouteError(f"{blocks} blocks ran for an exit at {decision.layer}.")
                 call = {"path": name, "repeat": repeat + 1, "id": rows.ids[row]}
-                calls.append(call | {"seconds": seconds, "blocks": sum(counts)})
+                calls.append(call | {"seconds": window["seconds"], "blocks": blocks})
     return calls

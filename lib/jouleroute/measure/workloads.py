@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from jouleroute.backbones.forward import Backbone, windows
-from jouleroute.backbones.packing import Tokens
+from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.data.task import Rows
 from jouleroute.energy.windows import Workload
 from jouleroute.routing.live import LiveEngine
@@ -66,9 +66,8 @@ def in_batches(classifier: Classifier, inputs: Sequence[Any], size: int) -> Work
 def climb(backbone: Backbone, depth: int, chunk_tokens: int, inputs: list[Tokens]) -> list[Tokens]:
     """Run tokenised inputs through `depth` layers, with no head."""
     for live in windows(backbone, inputs, chunk_tokens):
-        for _ in range(depth):
-            live.advance()
-        live.read(backbone.summary)
+        for _ in live.walk([depth]):
+            live.read(backbone.summary)
     return inputs
 
 

@@ -28,7 +28,7 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import atomically, content_hash, write_json
+from jouleroute.files import atomically, content_hash, write_file, write_json
 from jouleroute.models.heads import SHIPPED, Heads
 from jouleroute.models.trained_on import TrainedOn
 from jouleroute.text import Text
@@ -247,7 +247,7 @@ class Trainee:
             write_json(folder / sources.ADAPTER_CONFIG, settings | {"inference_mode": True})
             weights = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
             halved = {name: tensor.half().cpu() for name, tensor in weights.items()}
-            (folder / sources.ADAPTER_WEIGHTS).write_bytes(save(halved, {"format": "pt"}))
+            write_file(folder / sources.ADAPTER_WEIGHTS, save(halved, {"format": "pt"}))
             # peft itself stores no class names.
             names = {"id2label": dict(enumerate(self.classes))}
             write_json(folder / "config.json", names | self.trained_on.stored())
@@ -305,11 +305,15 @@ def require_encoder(source: sources.Source) -> sources.Source:
 
 
 def _named(loss: Loss) -> str:
-    """A notebook's loss can be edited under one name, and must not resume the old one's work."""
-    if str(loss.__module__).startswith("jouleroute."):
+    """A notebook's loss can be edited under one name, and must not resume the old one's work.
+
+    The hash covers its code, its defaults, and the variables and functions that it uses.
+    """
+    if loss.__qualname__ == loss.__name__ and str(loss.__module__).startswith("jouleroute."):
         return loss.__name__
-    numbers = [value for value in loss.__code__.co_consts if isinstance(value, int | float)]
-    return repr([loss.__name__, loss.__code__.co_code, loss.__code__.co_names, numbers])
+    from datasets.fingerprint import Hasher  # slow to import
+
+    return Hasher.hash(loss)
 
 
 def _parts(inputs: Sequence[Tokens]) -> list[slice]:

@@ -17,6 +17,7 @@ from jouleroute.backbones.forward import Backbone, Live, read_layers
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs, log_probabilities
+from jouleroute.files import write_file
 from jouleroute.models import logistic
 from jouleroute.models.features import Features
 from jouleroute.text import Text
@@ -38,7 +39,6 @@ class Schedule:
 
 
 MINIBATCH = Schedule(learning_rate=1e-3, batch=128, epochs=6, least_steps=300)
-FULL_BATCH = Schedule(learning_rate=0.01, batch=None, epochs=200)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Heads:
         # Written as bytes, since save_file would make a file that only its owner can read.
         tensors = {"weight": self.weight.copy(), "bias": self.bias.copy()}
         tensors |= {} if self.shares is None else {"shares": self.shares}
-        path.write_bytes(save(tensors, {"heads": about}))
+        write_file(path, save(tensors, {"heads": about}))
 
     def top_only(self) -> "Heads":
         return self.only(self.layers[-1])

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from jouleroute.data.task import Rows
 from jouleroute.exits.outputs import Outputs
+from jouleroute.files import write_file
 from jouleroute.text import Text
 
 MOST_TERMS, FEWEST_GROUPS = 12_000, 3
@@ -24,36 +26,43 @@ WORDS: dict[str, Any] = {"ngram_range": (1, 2)}
 LETTERS: dict[str, Any] = {"analyzer": "char", "ngram_range": (1, 3)}
 
 
+@dataclass(eq=False)
 class Lexical:
-    """`classes` counts those that `train` lacks too. A pair is read as its two texts in a row.
+    """A fitted model. A pair is read as its two texts in a row."""
 
-    The defaults are the guarded protocol's. A user's data gives `groups`, a number for each row:
-    only terms that several groups share are then kept, so that a saved model names no customer.
-    """
+    pipeline: Any  # the vectoriser, then the regression
+    classes: int  # with those that had no training row
+    terms: dict[str, Any]
+    shares: np.ndarray | None  # of the classes in training: the answer to a text with no known term
 
-    def __init__(
-        self,
+    @classmethod
+    def fit(
+        cls,
         train: Rows,
         classes: int | None = None,
         terms: dict[str, Any] = WORDS,
         groups: np.ndarray | None = None,
         strength: float = 4,
         balanced: bool = False,
-    ):
+    ) -> "Lexical":
+        """The defaults are the guarded protocol's.
+
+        A user's data gives `groups`, a number for each row. Only terms that several groups share
+        are then kept, so that a saved model names no customer.
+        """
         assert train.labels is not None
-        texts, self.terms = _joined(train.texts), terms
-        self.classes = classes or int(train.labels.max()) + 1
+        texts, classes = _joined(train.texts), classes or int(train.labels.max()) + 1
         shared = None if groups is None else shared_terms(texts, groups, terms)
-        counts = np.bincount(train.labels, minlength=self.classes)
-        self.shares = None if groups is None else counts / counts.sum()
-        self.pipeline = make_pipeline(
+        counts = np.bincount(train.labels, minlength=classes)
+        pipeline = make_pipeline(
             TfidfVectorizer(max_features=MOST_TERMS, vocabulary=shared, sublinear_tf=True, **terms),
             LogisticRegression(
                 C=strength, max_iter=400, class_weight="balanced" if balanced else None
             ),
         )
         with threadpool_limits(1):
-            self.pipeline.fit(texts, train.labels)
+            pipeline.fit(texts, train.labels)
+        return cls(pipeline, classes, terms, None if groups is None else counts / counts.sum())
 
     def __call__(self, texts: Sequence[Text]) -> list[int]:
         return self.pipeline.predict(_joined(texts)).tolist()
@@ -84,7 +93,7 @@ class Lexical:
         shares = None if self.shares is None else self.shares.tolist()
         about = json.dumps({"classes": self.classes, "terms": self.terms, "shares": shares})
         tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        path.write_bytes(save(tensors, {"lexical": about}))
+        write_file(path, save(tensors, {"lexical": about}))
 
     @classmethod
     def load(cls, path: Path) -> "Lexical":
@@ -96,11 +105,8 @@ class Lexical:
             counter.idf_, model = read("idf"), LogisticRegression()
             model.coef_, model.intercept_ = read("weight"), read("bias")
             model.classes_ = read("seen")
-        loaded = cls.__new__(cls)
-        loaded.classes, loaded.terms = about["classes"], terms
-        loaded.shares = np.array(about["shares"]) if about.get("shares") else None
-        loaded.pipeline = make_pipeline(counter, model)
-        return loaded
+        shares = np.array(about["shares"]) if about.get("shares") else None
+        return cls(make_pipeline(counter, model), about["classes"], terms, shares)
 
 
 def shared_terms(texts: list[str], groups: np.ndarray, terms: dict[str, Any]) -> list[str]:

@@ -111,11 +111,11 @@ def perturb(texts: Sequence[Text], seed: int = 0, share: float = 0.2) -> list[Te
     return [changed(t) if isinstance(t, str) else (changed(t[0]), changed(t[1])) for t in texts]
 
 
-def lessons(teacher: Model, rows: Rows) -> Rows:
+def teacher_targets(teacher: Model, rows: Rows) -> Rows:
     """The texts and a perturbed copy of each, with the teacher's logits in place of labels."""
     texts = [*rows.texts, *perturb(rows.texts)]
-    taught = Rows.numbered(texts, extract(teacher, texts, "asking the teacher").own_logits())
-    return replace(taught, named=rows.named and rows.named * 2)
+    targets = Rows.numbered(texts, extract(teacher, texts, "asking the teacher").own_logits())
+    return replace(targets, named=rows.named and rows.named * 2)
 
 
 def distilled(logits: Tensor, teacher: Tensor, step: int, progress: float) -> Tensor:

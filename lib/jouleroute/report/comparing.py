@@ -11,13 +11,14 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.report import findings
 from jouleroute.report.display import ABSENT
 from jouleroute.study.run import Run
+from jouleroute.tables import UpToDateRun
 
 
 def compare_runs(folders: Sequence[Path]) -> str:
     """Two tables as plain text, each with a column for each run."""
     if len(folders) < 2:
         raise JouleRouteError("Give at least two runs to compare.")
-    runs, names = [Run(folder) for folder in folders], list(map(str, folders))
+    runs, names = [UpToDateRun(folder) for folder in folders], list(map(str, folders))
     conditions = pd.DataFrame([_conditions(run) for run in runs], names).fillna(ABSENT).T
     differing = conditions[conditions.nunique(axis=1) > 1]
     figures = pd.DataFrame([findings.headline(run) for run in runs], names).fillna(ABSENT).T

@@ -237,7 +237,11 @@ def guard_passes(run: Run) -> Finding | None:
     if not run.done("05"):
         return None
     verdicts = run.table("banking77_guard")
-    return _guarded(verdicts, Estimate(verdicts.passed.mean(), form=lambda share: f"{share:.0%}"))
+    return _guarded(
+        run.facts("banking77")["protocol"],
+        verdicts,
+        Estimate(verdicts.passed.mean(), form=lambda share: f"{share:.0%}"),
+    )
 
 
 @finding("Does it pass the exploratory policy? (bound on harm)")
@@ -249,12 +253,15 @@ def _one_policy(run: Run, table: str) -> Finding | None:
     if not (run.done("05") and run.holds(f"results/{table}.csv")):
         return None
     result = run.table(table)
-    return _guarded(result, Estimate(result.guard_bound[0], form=lambda bound: f"{bound:.2%}"))
+    protocol = run.facts("banking77")["measured_protocol"]
+    return _guarded(
+        protocol, result, Estimate(result.guard_bound[0], form=lambda bound: f"{bound:.2%}")
+    )
 
 
-def _guarded(verdicts: pd.DataFrame, figure: Estimate) -> Finding:
+def _guarded(protocol: dict[str, Any], verdicts: pd.DataFrame, figure: Estimate) -> Finding:
     """The guard has its own rule. With too few rows it would reject even a harmless policy."""
-    if verdicts.guard_rows.min() < guard.fewest_rows():
+    if verdicts.guard_rows.min() < guard.fewest_rows(protocol["limit"]):
         return Finding("cannot tell", figure)
     return Finding("yes" if verdicts.passed.all() else "no", figure)
 

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties, fontManager, get_font_names
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jouleroute.report import fonts
-from jouleroute.report.display import MODELS, UNITS
+from jouleroute.report.display import UNITS
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = PALETTE = (
@@ -29,7 +28,6 @@ GREY = "#555555"
 WIDTH, SMALL = 5.2, 9
 # Matplotlib's own font lacks Chinese, Japanese and Korean, and takes them from these if it can.
 _CJK_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Hiragino Sans", "WenQuanYi Micro Hei")
-_GATE_STYLES = {"entropy": ("-", "o"), "agreement": ("--", "s"), "patience": ("-.", "^")}
 
 
 def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any) -> Any:
@@ -112,45 +110,3 @@ def layer_axis(ax: Axes, label: str) -> None:
 def cost_label(quantity: str) -> str:
     name, unit = UNITS[quantity]
     return f"{name.capitalize()} per text ({unit})"
-
-
-def frontier(
-    curves: pd.DataFrame, points: pd.DataFrame, winner: Any, units: list[str], metric: str
-) -> None:
-    """Every gate, model and control, against layers and then against each measured cost."""
-    axes = panels(rows=1 + len(units), height=0.9 + 2.7 * (1 + len(units)), sharey=True)
-    colours = dict(zip(curves.model.unique(), PALETTE)) | {"rival": RED, "tfidf": PURPLE}
-    markers = {kind: style[1] for kind, style in _GATE_STYLES.items()}
-    markers |= {"oracle": "v", "control": "D", "full depth": "|"}
-    for (model, kind), line in curves.groupby(["model", "kind"]):
-        axes[0].plot(line.layers, line.accuracy, _GATE_STYLES[kind][0], c=colours[model], lw=1)
-    for ax, x in zip(axes, ["layers", *units]):
-        scale = 1 if x == "layers" else 1000
-        for model, line in points[points.kind == "fixed depth"].groupby("model"):
-            ax.plot(scale * line[x], line.accuracy, ":.", color=colours[model], lw=1, ms=3)
-        for row in points[points.kind != "fixed depth"].itertuples():
-            value, won = getattr(row, x), (row.model, row.kind) == (winner.model, winner.kind)
-            across = np.nan_to_num(getattr(row, f"{x}_std", 0) * scale)
-            if x == "layers":
-                across = np.abs([[value - row.layers_low], [row.layers_high - value]])
-            up = np.abs([[row.accuracy - row.accuracy_low], [row.accuracy_high - row.accuracy]])
-            place, colour = (scale * value, row.accuracy), colours[row.model]
-            ax.errorbar(*place, up, across, fmt="none", color=colour, lw=0.8, alpha=0.45)
-            edge = {"mec": "black", "ms": 14, "zorder": 5} if won else {"ms": 5.5, "zorder": 4}
-            ax.plot(*place, "*" if won else markers[row.kind], color=colour, **edge)
-        ax.set_xlabel("Mean layers run" if x == "layers" else cost_label(x))
-        percent_axis(ax, metric.capitalize())
-    shown = points[points.kind != "fixed depth"]
-    axes[0].set_ylim(
-        max(0, shown.accuracy_low.min() - 0.02), min(1.005, shown.accuracy_high.max() + 0.01)
-    )
-    entries = [
-        *((MODELS[m], colours[m], "-", "") for m in curves.model.unique()),
-        *((kind, GREY, *style) for kind, style in _GATE_STYLES.items()),
-        ("fixed depth", GREY, ":", "."),
-        ("oracle", GREY, "", "v"),
-        ("saved winner", colours[winner.model], "", "*"),
-        *((MODELS[m], colours[m], "", "D") for m in points[points.kind == "control"].model),
-    ]
-    handles = [Line2D([], [], label=e[0], color=e[1], ls=e[2], marker=e[3]) for e in entries]
-    axes[0].figure.legend(handles=handles, loc="outside upper center", ncols=3)

@@ -16,16 +16,16 @@ from jouleroute import tables
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
-from jouleroute.report import claims, display, duels, findings, fonts, quarto
+from jouleroute.report import claims, comparisons, display, findings, fonts, quarto
 from jouleroute.report.advice import Advice
 from jouleroute.report.exhibits import PAGE, exhibits, notebooks_page
 from jouleroute.report.slider import slider_data
-from jouleroute.report.views import speed
 from jouleroute.study.folder import locked
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS
-from jouleroute.tables import costs, discharge, frontier, timings
+from jouleroute.study.upgrade import misranked
+from jouleroute.tables import costs, discharge, frontier
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 
@@ -54,7 +54,7 @@ def _render(run: Run) -> None:
                 "executes the notebooks and renders their report."
             )
     verify(run.folder, report=False)
-    if timings.misranked(run):  # its figures are drawn already, so only the notebooks can mend it
+    if misranked(run):  # its figures are drawn already, so only the notebooks can mend it
         raise JouleRouteError(
             "This run ranked TF-IDF by the joules of a GPU that it does not use. With no model or "
             f"meter, `jouleroute run --evidence {run.folder} --out NEW` gives the right report."
@@ -124,7 +124,7 @@ def compose(run: Run) -> str:
         "see": see,
         "source": source,
         "studies": STUDIES,
-        "duels": duels,
+        "comparisons": comparisons,
         "advise": lambda: Advice(run, display.text),
         "majority": majority(run),
         "unplaced": unplaced,
@@ -135,7 +135,6 @@ def compose(run: Run) -> str:
         "guard": guard,
         "battery": discharge,
         "frontier": frontier,
-        "speed": speed,
         "tables": tables.by_name(),
     }
     try:

@@ -16,10 +16,10 @@ from jouleroute.exits.gates import Gate
 from jouleroute.exporting import exporting
 from jouleroute.exporting.exporting import UNEXPORTED, fail_check, refuse
 from jouleroute.exporting.readme import readme
-from jouleroute.files import file_hash, read_json
+from jouleroute.files import file_hash, read_json, write_file
 from jouleroute.routing import certifying, saved
 from jouleroute.routing.certifying import Certifiable
-from jouleroute.routing.graph_engine import ExportEngine, GraphEngine
+from jouleroute.routing.engine import ExportEngine, GraphEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text
 
@@ -150,9 +150,9 @@ def write(folder: Path, graph: Any, tokenizer: str, export: saved.Export) -> Non
     certificate = export.guarantee.summary(gate, arithmetic) if export.guarantee else None
     words = readme(export.layers[-1], arithmetic, gate, export.pairs, certificate)
     with saved.replacing(folder, saved.EXPORT) as scratch:
-        (scratch / saved.GRAPH).write_bytes(graph.SerializeToString())
-        (scratch / saved.TOKENIZER).write_text(tokenizer, encoding="utf-8")
-        (scratch / saved.README).write_text(words, encoding="utf-8")
+        write_file(scratch / saved.GRAPH, graph.SerializeToString())
+        write_file(scratch / saved.TOKENIZER, tokenizer)
+        write_file(scratch / saved.README, words)
         saved.write_export(scratch, export)
 
 

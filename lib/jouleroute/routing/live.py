@@ -25,8 +25,7 @@ from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.routing import saved
-from jouleroute.routing.engine import Answers, Engine, pickled_as
-from jouleroute.routing.graph_engine import GraphEngine
+from jouleroute.routing.engine import Answers, Engine, GraphEngine, pickled_as
 from jouleroute.routing.guarantee import Original
 from jouleroute.text import Text
 

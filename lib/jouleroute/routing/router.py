@@ -19,8 +19,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.routing import auditing, certifying, exports, saved
-from jouleroute.routing.engine import Answers, Engine, LexicalEngine
-from jouleroute.routing.graph_engine import ExportEngine
+from jouleroute.routing.engine import Answers, Engine, ExportEngine, LexicalEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text, clean
 
@@ -233,6 +232,7 @@ class Router:
         `model` is where the backbone is now, if it has moved. Other weights are refused.
         """
         folder = Path(folder).expanduser().resolve()
+        version = saved.version(folder)
         stored: saved.Export | saved.Description
         engine: Engine
         if saved.is_export(folder):
@@ -247,6 +247,8 @@ class Router:
 
             moved_to = str(model) if model else None
             engine = live.load(folder, stored, moved_to, device, precision or "float32")
+        if saved.version(folder) != version:  # it was replaced while its weights were read
+            return cls.load(folder, model, device=device, precision=precision)
         router = cls(engine, stored.classes, stored.gate, stored.guarantee, stored.pairs)
         if stored.guarantee:
             router.threshold = stored.guarantee.thresholds.get(engine.arithmetic, router.threshold)

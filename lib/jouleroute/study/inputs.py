@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from jouleroute.backbones import sources
-from jouleroute.data import intents, sample, sst2
+from jouleroute.data import benchmarks
 from jouleroute.data.task import Task
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.selection import positions
@@ -32,7 +32,7 @@ def load_task(settings: Settings) -> Task:
         for message in task.warnings:
             warnings.warn(message, stacklevel=1)
     else:
-        task = sst2.load() if settings.task == "sst2" else sample.load()
+        task = benchmarks.sst2() if settings.task == "sst2" else benchmarks.sentiment_sample()
         if source.classes and len(source.classes) != len(task.classes):
             count = len(source.classes)
             raise JouleRouteError(f"{settings.model} has {count} classes; this task has two.")
@@ -45,7 +45,7 @@ def load_task(settings: Settings) -> Task:
 def load_intents(settings: Settings) -> Task:
     if settings.intents is None:
         raise JouleRouteError("This study has no intent data, so notebook 05 does not apply.")
-    return intents.banking77() if settings.intents == "banking77" else intents.sample()
+    return benchmarks.banking77() if settings.intents == "banking77" else benchmarks.intent_sample()
 
 
 def obtain(settings: Settings, stages: Collection[str] = ("01", "05", "06")) -> None:

@@ -1,14 +1,48 @@
 """Bring what an older release stored up to date as it is read. No stored file is changed."""
 
+import math
+import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import pandas as pd
+
+from jouleroute.energy.meters import covers
+from jouleroute.energy.windows import IDLE
+from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
 from jouleroute.files import files_in
-from jouleroute.study import upgrade_contenders
 from jouleroute.study.settings import Settings
 
 if TYPE_CHECKING:
     from jouleroute.study.run import Run
+
+
+Record = dict[str, Any]
+FIRST_GATES = ["entropy", "agreement", "patience"]  # of runs that did not record theirs
+# The benchmark once knew a contender only by its name. These patterns give each one's key.
+_BENCH_KEYS = {
+    "Router, full depth": "full",
+    "Router, certified τ": "router",
+    "Router, τ = 0.20": "router-0.20",
+    "Router, exported, int8": "router int8",
+    "(Best|Narrow) router, exported, int8": r"\1 int8",
+    r"(Best|Narrow) router, (\w+)": r"\1 pytorch \2",
+    r"Narrow model cut to (\d+) .*": r"narrow-cut-\1 int8",
+    r"(?:Frozen model|Model) cut to (\d+) .*": r"cut-\1 int8",
+    "transformers, sorted": "full transformers",
+    "transformers, file order": "full transformers unsorted",
+    r"ONNX Runtime, (\w+)": r"full onnxruntime \1",
+    "OpenVINO": "full openvino",
+    ".*, sorted": "rival transformers",
+    r".*, ONNX, (\w+)": r"rival onnxruntime \1",
+    ".*, OpenVINO": "rival openvino",
+    r".*, our code, (\w+)": r"rival pytorch \1",
+    ".*, exported, int8": "rival int8",
+}
+_FOLDERS = {"router": "router", "best": "router-best", "narrow": "router-narrow"}
+_RELEASED: dict[str, Record] = {}  # by its evidence's hashes, since a report asks a hundred times
 
 
 def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -29,17 +63,66 @@ def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def facts(run: "Run", name: str, content: Any) -> Any:
     """Return the facts stored under `name`, in today's format."""
-    return upgrade_contenders.facts(run, name, content)
+    if name == "frontier":
+        return _with_contenders(run, content)
+    return _with_choices(run, name, content)
 
 
-def measurement(run: "Run", name: str, content: dict[str, Any]) -> dict[str, Any]:
+def measurement(run: "Run", name: str, content: Record) -> Record:
     """Return the measurement stored under `name`, in today's format."""
-    return upgrade_contenders.measurement(run, name, content)
+    if name == "bench":
+        return content if "timings" in content else _keyed_benchmark(content)
+    windows = [window for one in content.get("captures", []) for window in one["windows"]]
+    for window in windows:
+        # Format 1 had one round in a capture, and whole passes over its rows.
+        window.setdefault("round", 1)
+        window.setdefault("first", 0)
+    work = [window for window in windows if window["workload"] != IDLE]
+    if name == "frontier":
+        names = _first_workloads(run) | {IDLE: IDLE}
+        for capture in content["captures"]:
+            capture["windows"] = [
+                window | {"workload": key}
+                for window in capture["windows"]
+                for key in names
+                if names[key] == window["workload"]
+            ]
+    if name in ("graphs", "modules") and "on_cpu" not in content:
+        for window in work:
+            window["workload"] = _bench_key(window["workload"])
+        content["on_cpu"] = sorted({window["workload"] for window in work if name == "graphs"})
+    if name in ("rivals", "frontier"):
+        content.setdefault("on_cpu", ["tfidf"])  # nothing else left the GPU then
+    return content
 
 
 def superseded(run: "Run") -> set[str]:
     """Return the names of the stored tables that today's code would make differently."""
-    return upgrade_contenders.superseded(run)
+    names = set(misranked(run))
+    if run.holds("results/speed.csv") and not run.holds("results/speed_comparisons.csv"):
+        names.add("speed")  # it had no keys and no intervals
+    if run.holds("logs/frontier-*") and run.holds("results/frontier_winner.csv"):
+        names.add("frontier_points")  # it held the live timings that are now in `rivals`
+    released = run.holds("results/rivals.csv") and not run.holds("results/recommendation.csv")
+    if released and run.measurement("rivals")["meter"]:
+        names |= {"rivals", "duels"}  # `_released_choice` ranks by time, and these by joules
+    return names
+
+
+def misranked(run: "Run") -> list[str]:
+    """Stored tables that took an idle GPU's joules for those of a contender on the CPU."""
+    for name, key, tables in (
+        ("rivals", "key", ["rivals", "duels"]),
+        ("frontier", "model", ["frontier_points"]),
+    ):
+        if run.holds(f"logs/{name}-*") and run.holds(f"results/{tables[0]}.csv"):
+            record = run.measurement(name)
+            if record["meter"] and not covers(record["meter"], "cpu"):
+                table = _stored(run, tables[0])
+                joules = table[table[key].isin(record["on_cpu"])].filter(like="joules")
+                if joules.notna().any(axis=None):
+                    return tables
+    return []
 
 
 def _list_unhashed(content: dict[str, Any], folder: Path) -> None:
@@ -53,3 +136,152 @@ def _list_unhashed(content: dict[str, Any], folder: Path) -> None:
             for pattern in ("router.json", "heads.safetensors", "adapter/*")
             for path in (folder / name).glob(pattern)
         }
+
+
+def _with_choices(run: "Run", name: str, content: Any) -> Any:
+    """Return the facts stored under `name`, with each choice that their release did not record."""
+    if name == "task":
+        return {"mean_tokens": dict.fromkeys(content["rows"], math.nan)} | content
+    if name == "heads":
+        bits = math.log2(len(run.facts("task")["classes"]))
+        steps = [0, *np.geomspace(1e-5, 0.1, 41), *np.arange(1, 70) / 100]
+        grid = sorted({float(f"{step * bits:.2g}") for step in steps})
+        schedule = {"learning_rate": 1e-3, "batch": 128, "epochs": 6, "least_steps": 300}
+        fixed = {"converged": False, "trained": True, "schedule": schedule}
+        return fixed | {"grid": grid, "measured_grid": grid} | content
+    if name == "banking77":
+        levels = [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99, 1.01]
+        candidates = [
+            {"kind": kind, "threshold": level, "earliest": earliest}
+            for kind in ("confidence", "agreement")
+            for earliest in (1, 2)
+            for level in levels
+        ]
+        protocol = {"candidates": candidates, "slack": 0.005, "limit": 0.01}
+        finer = [*levels, 0.98, 0.995, 0.998, 0.999]
+        return {
+            "protocol": protocol,
+            "measured_protocol": protocol,
+            "exploration": {"levels": finer, "chance": 0.9},
+            "trained_levels": [*finer, 0.3, 0.4, 0.55, 0.65, 0.75, 0.85],
+        } | content
+    return content
+
+
+def _with_contenders(run: "Run", content: Any) -> Any:
+    if "competing_gates" not in content:
+        gates = content.get("gates", FIRST_GATES)
+        content |= {"gates": gates, "competing_gates": gates, "measurement": "rivals"}
+        content |= {"choice": None, "int8_as_exported": False}
+    if "controls" in content:
+        content |= {"measurement": "frontier", "contenders": _first_contenders(run)}
+    elif "contenders" not in content and run.holds("results/rivals.json"):
+        entries = [
+            {"key": key, **entry, "splits": _splits(run, entry["outputs"])}
+            for key, entry in run.facts("rivals").items()
+        ]
+        evidence = str([run.manifest["stages"]["06"]["files"], run.measured_with.tolerance])
+        if evidence not in _RELEASED:
+            _RELEASED[evidence] = _released_choice(run, entries)
+        content["published_choice"] = _RELEASED[evidence]
+        for entry in entries:
+            if entry["key"] in content["published_choice"]["recommended"]:
+                entry["folder"] = entry["folder"] or "router-recommended"
+        content["contenders"] = entries
+    return content
+
+
+def _stored(run: "Run", table: str) -> pd.DataFrame:
+    """A table as it was written, superseded or not."""
+    return pd.read_csv(run.folder / f"results/{table}.csv")
+
+
+def _splits(run: "Run", outputs: str) -> list[str]:
+    files = run.manifest["stages"]["06"]["files"]
+    return [s for s in ("tune", "certify", "report") if f"outputs/{outputs}.{s}.npz" in files]
+
+
+def _released_choice(run: "Run", entries: list[Record]) -> Record:
+    """What `rivals` marked before there was a `recommendation`. No verdict rests on it.
+
+    The rule took the fastest contender whose tuning score was within half the tolerance.
+    """
+    labelled, margin = run.facts("task")["labelled"], run.measured_with.tolerance / 2
+    accuracy = {
+        one["key"]: replay(
+            run.outputs(f"{one['outputs']}.tune"), Gate(**one["gate"])
+        ).correct.mean()
+        for one in entries
+        if "tune" in one["splits"]
+    }
+    bar = (accuracy["router"] if labelled else 1) - margin - 1e-9
+    vouched = [one["key"] for one in entries if one["certified"] and not labelled]
+    as_good = [
+        key
+        for key, score in accuracy.items()
+        if score >= bar or (key in vouched and key in ("router", "untrained"))
+    ]
+    windows = pd.DataFrame(w for c in run.measurement("rivals")["captures"] for w in c["windows"])
+    windows = windows[windows.workload.isin(as_good)]
+    cost = np.exp(np.log(windows.seconds / windows.examples).groupby(windows.workload).mean())
+    stays = "router" in as_good and cost["router"] < 1.05 * cost.min()
+    return {"as_good": as_good, "recommended": ["router" if stays else cost.idxmin()]}
+
+
+def _first_workloads(run: "Run") -> dict[str, str]:
+    """By key, the name under which the first release timed a contender, such as "mean, entropy"."""
+    table, pooling = _stored(run, "frontier_candidates"), run.facts("heads")["pooling"]
+    names = [f"{row.model}, {row.kind}" for row in table.itertuples()]
+    names += [f"{model}, full depth" for model in table.model.unique()] + ["rival", "tfidf"]
+    known = {"router": f"{pooling}, entropy", "full": f"{pooling}, full depth"}
+    known["best"] = names[table.chosen.idxmax()]
+    return known | {re.sub(",? ", "-", name): name for name in names if name not in known.values()}
+
+
+def _first_contenders(run: "Run") -> list[Record]:
+    """What the first release timed. Their gates are in its tables, so it takes those first."""
+    if run.holds("results/frontier_winner.csv"):
+        winner = _stored(run, "frontier_winner").iloc[0]
+    elif run.holds("results/frontier_tolerances.csv"):
+        winner = _stored(run, "frontier_tolerances").query("saved").iloc[0]
+    else:
+        return []
+    names = {role: model["name"].split("/")[-1] for role, model in run.manifest["models"].items()}
+    timed = {window["workload"] for window in run.measurement("frontier")["captures"][0]["windows"]}
+    gates = {
+        f"{row.model}, {row.kind}": Gate(row.kind, (winner if row.chosen else row).threshold)
+        for row in _stored(run, "frontier_candidates").itertuples()
+    }
+    entries = []
+    for key, workload in _first_workloads(run).items():
+        heads, _, gate = workload.partition(", ")
+        model = names.get(heads, "TF-IDF" if key == "tfidf" else names["encoder"])
+        kind = "exit" if workload in gates else "lexical" if key == "tfidf" else "fixed"
+        entries.append(
+            {"key": key, "name": f"{model}, {workload}" if gate else model, "model": model}
+            | {"kind": kind, "gate": asdict(gates.get(workload, FULL_DEPTH))}
+            | {"certified": key == "best" and bool(winner.certified)}
+            | {"folder": _FOLDERS.get(key), "outputs": f"frontier.{heads}"}
+            | {"splits": _splits(run, f"frontier.{heads}")}
+        )
+    return [entry for entry in entries if entry["key"] in timed]
+
+
+def _bench_key(name: str) -> str:
+    matches = ((re.fullmatch(pattern, name), key) for pattern, key in _BENCH_KEYS.items())
+    return next(match.expand(key).lower() for match, key in matches if match)
+
+
+def _keyed_benchmark(content: Record) -> Record:
+    entries, timings = [], {}
+    for name, timed in content["contenders"].items():
+        key = _bench_key(name)
+        base = key.partition(" ")[0]
+        timings[key] = {"load_seconds": math.nan, "file_mb": math.nan} | timed
+        entries.append(
+            {"key": key, "name": name, "model": "", "folder": _FOLDERS.get(base)}
+            | {"kind": "exit" if base in (*_FOLDERS, "router-0.20") else "fixed"}
+            | {"arithmetic": timed["precision"], "gate": asdict(FULL_DEPTH)}
+            | {"operations": timed["operations"] // timed["token_layers"]}
+        )
+    return content | {"contenders": entries, "timings": timings}

@@ -10,12 +10,7 @@ from jouleroute.exits import guard, stats
 from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.outputs import Outputs
 from jouleroute.study.run import Run
-from jouleroute.study.upgrade_choices import with_choices
 from jouleroute.tables.exits import scored
-
-
-def intent_facts(run: Run) -> dict[str, Any]:
-    return with_choices(run, "banking77", run.facts("banking77"))
 
 
 def gate_of(row: Any) -> Gate:
@@ -52,7 +47,7 @@ def candidate_of(tuning: Outputs, protocol: dict[str, Any]) -> Gate:
 
 def cautious_policy(run: Run, tuning: Outputs, gates: list[Gate], guard_rows: int) -> Gate:
     """The best of the gates that are likely to pass a guard with this many rows."""
-    facts = intent_facts(run)
+    facts = run.facts("banking77")
     protocol, chance = facts["measured_protocol"], facts["exploration"]["chance"]
     likely = guard.likely_to_pass(tuning, gates, guard_rows, protocol["limit"], chance)
     return guard.choose_policy(tuning, likely, protocol["slack"])
@@ -77,7 +72,7 @@ def banking77_heads(run: Run) -> pd.DataFrame:
 def banking77_guard(run: Run) -> pd.DataFrame:
     """Each seed's candidate and its verdict. No test row is read."""
     tune, calibration = run.outputs("banking77.tune"), run.outputs("banking77.calibration")
-    protocol, rows = intent_facts(run)["protocol"], []
+    protocol, rows = run.facts("banking77")["protocol"], []
     for index, seed in enumerate(tune.seeds):
         gate = candidate_of(tune.seed(index), protocol)
         tuned = replay(tune.seed(index), gate)
@@ -124,13 +119,13 @@ def banking77_timing(run: Run) -> pd.DataFrame:
         blocks_run=("blocks", "sum"),
     ).reset_index()
     first, tune = run.table("banking77_guard").iloc[0], run.outputs("banking77.tune")
-    timed = candidate_of(tune.seed(0), intent_facts(run)["measured_protocol"])
+    timed = candidate_of(tune.seed(0), run.facts("banking77")["measured_protocol"])
     table.loc[1, "path"] = candidate_name(first)
     return table if gate_of(first) == timed else table[:1]
 
 
 def guard_strictness(run: Run) -> pd.DataFrame:
-    facts = intent_facts(run)
+    facts = run.facts("banking77")
     sizes, limit = facts["rows"], facts["protocol"]["limit"]
     return pd.DataFrame(
         {
@@ -148,7 +143,7 @@ def guard_strictness(run: Run) -> pd.DataFrame:
 
 def explore_candidates(run: Run) -> pd.DataFrame:
     """Each backbone and pooling's best cautious gate, and the one chosen, on tuning rows alone."""
-    facts, rows = intent_facts(run), []
+    facts, rows = run.facts("banking77"), []
     for features in facts["explored"]:
         tune = run.outputs(f"explore.{features}.tune")
         gates = guard.candidates(facts["exploration"]["levels"], range(1, tune.depth // 2 + 1))
@@ -163,7 +158,7 @@ def explore_candidates(run: Run) -> pd.DataFrame:
 def explore_result(run: Run) -> pd.DataFrame:
     """The one chosen policy, on the fresh guard rows and on the test rows."""
     chosen = run.table("explore_candidates").query("chosen").iloc[0]
-    gate, limit = gate_of(chosen), intent_facts(run)["measured_protocol"]["limit"]
+    gate, limit = gate_of(chosen), run.facts("banking77")["measured_protocol"]["limit"]
     row = {"features": chosen.features, "depth": chosen.depth, **asdict(gate)}
     row |= verdict(replay(run.outputs("explore.fresh"), gate), limit)
     return pd.DataFrame([row | on_test(replay(run.outputs("explore.test"), gate))])
@@ -184,7 +179,7 @@ def explore_fixed_depths(run: Run) -> pd.DataFrame:
 def intents_trained(run: Run) -> pd.DataFrame:
     """The trained encoder's one policy: chosen on some rows, guarded on others, then tested."""
     choosing, guarding, test = (run.outputs(f"intents.{s}") for s in ("choose", "guard", "test"))
-    facts = intent_facts(run)
+    facts = run.facts("banking77")
     gates = guard.candidates(facts["trained_levels"], range(1, choosing.depth // 2 + 1))
     gate = cautious_policy(run, choosing, gates, len(guarding.ids))
     row = {"depth": test.depth, "choosing_rows": len(choosing.ids), **asdict(gate)}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.energy.ratios import paired_ratio
+from jouleroute.exits.stats import paired_ratio
 from jouleroute.study.run import Run
 from jouleroute.tables import contenders, costs, timings
 from jouleroute.tables.contenders import Contender, answered, gflop

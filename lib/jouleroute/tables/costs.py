@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.energy.ratios import paired_ratio
 from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
-from jouleroute.exits.stats import bootstrap, interval, spread
+from jouleroute.exits.stats import bootstrap, interval, paired_ratio, spread
 from jouleroute.study.run import Run
 from jouleroute.tables.exits import CERTIFIED, certificate, point_name, points, reported_thresholds
 from jouleroute.tables.timings import (

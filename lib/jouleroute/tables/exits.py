@@ -11,7 +11,6 @@ from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.exits.stats import wilson
 from jouleroute.study.run import Run
-from jouleroute.study.upgrade_choices import with_choices
 
 CERTIFIED = "certified"
 LOSS_POINTS = 50  # about this many to a line of the training loss
@@ -21,13 +20,9 @@ def class_count(run: Run) -> int:
     return len(run.facts("task")["classes"])
 
 
-def head_facts(run: Run) -> dict[str, Any]:
-    return with_choices(run, "heads", run.facts("heads"))
-
-
 def trained(run: Run) -> bool:
     """Whether the router is on the model that notebook 01b trained. Notebook 02 may decline it."""
-    return run.settings.train and head_facts(run)["trained"]
+    return run.settings.train and run.facts("heads")["trained"]
 
 
 def taught(run: Run) -> bool:
@@ -37,7 +32,7 @@ def taught(run: Run) -> bool:
 
 def class_guard(run: Run) -> ClassGuard | None:
     """Classes are watched where the heads were run to convergence, or a class is protected."""
-    if not (run.settings.protect or head_facts(run)["converged"]):
+    if not (run.settings.protect or run.facts("heads")["converged"]):
         return None
     classes = run.facts("task")["classes"]
     return ClassGuard(len(classes), selection.positions(run.settings.protect, classes))
@@ -85,7 +80,7 @@ def scored(correct: np.ndarray) -> dict[str, Any]:
 
 def certificate(run: Run, seed: int = 0, grid: str = "grid") -> Certificate:
     """One seed's counts along notebook 02's `grid`, or along its `measured_grid`."""
-    outputs, thresholds = run.outputs("certify").seed(seed), head_facts(run)[grid]
+    outputs, thresholds = run.outputs("certify").seed(seed), run.facts("heads")[grid]
     # The first threshold is served when nothing passes, so it has to be full depth.
     if thresholds[:1] != [0] or thresholds != sorted(set(thresholds)):
         raise JouleRouteError("The grid of thresholds has to start at 0, and rise from there.")
@@ -108,7 +103,7 @@ def layer_accuracy(run: Run) -> pd.DataFrame:
 
 
 def curve(run: Run) -> pd.DataFrame:
-    outputs, grid, rows = run.outputs("report"), head_facts(run)["grid"], []
+    outputs, grid, rows = run.outputs("report"), run.facts("heads")["grid"], []
     for threshold in sorted({*grid, *reported_thresholds(run)}):
         exits = replay(outputs, Gate("entropy", threshold))
         for index, seed in enumerate(outputs.seeds):

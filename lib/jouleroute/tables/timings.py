@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.energy.known import covers
-from jouleroute.energy.logs import read_log
-from jouleroute.energy.power_log import PowerLog
-from jouleroute.energy.ratios import paired_ratio
+from jouleroute.energy.meter import PowerLog
+from jouleroute.energy.meters import covers, read_log
 from jouleroute.energy.windows import IDLE, Window
 from jouleroute.exits.outputs import Outputs
+from jouleroute.exits.stats import paired_ratio
 from jouleroute.study.run import Run
-from jouleroute.study.upgrade_contenders import misranked as misranked
 
 QUANTITIES = ("seconds", "gross_joules", "net_joules")
 _OF_A_ROUND = ["round", "first", "busy"]

@@ -1,16 +1,85 @@
 """Audit a run folder: every file is as recorded, and every table follows from the evidence."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from jouleroute import tables
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits import guard
 from jouleroute.files import file_hash, read_json
+from jouleroute.routing import saved
 from jouleroute.study import manifest, upgrade
 from jouleroute.study.run import Run
 from jouleroute.study.stages import NOTEBOOKS
 from jouleroute.study.tidy import difference, parse_csv, to_csv
-from jouleroute.tables import consistency, timings
+from jouleroute.tables import exits, frontier
+
+# What is stated, where, and what the evidence gives for it.
+Statement = tuple[str, Any, Any]
+
+
+def contradictions(run: Run) -> Iterator[str]:
+    try:
+        for what, stated, found in (*_settings_and_facts(run), *_routers(run)):
+            if stated != found:
+                yield f"{what} is {stated!s:.80}, and the evidence gives {found!s:.80}"
+    except JouleRouteError as error:
+        yield str(error)
+    except (KeyError, TypeError) as error:
+        yield f"a router.json or a file in results/ is damaged: {error!r}"
+
+
+def _settings_and_facts(run: Run) -> Iterator[Statement]:
+    settings = run.settings
+    if run.done("02"):
+        task = run.facts("task")
+        for split in ("certify", "report"):
+            outputs = run.outputs(split)
+            yield f"rows.{split} in results/task.json", task["rows"][split], len(outputs.ids)
+        yield "depth in results/task.json", task["depth"], outputs.depth
+        yield "the setting seeds", settings.seeds, outputs.seeds.tolist()
+        if settings.pooling != "auto":
+            yield "the setting pooling", settings.pooling, run.facts("heads")["pooling"]
+    if run.done("05"):
+        seeds = run.outputs("banking77.test").seeds.tolist()
+        yield "the setting banking77_seeds", settings.banking77_seeds, seeds
+
+
+def _routers(run: Run) -> Iterator[Statement]:
+    for name, (classes, gate) in _expected(run).items():
+        path = run.folder / name / "router.json"
+        if not path.exists():  # published evidence leaves the routers out
+            continue
+        stored = saved.read(path.parent)
+        yield f"classes in {name}/router.json", stored.classes, classes
+        yield f"the gate in {name}/router.json", _gate(asdict(stored.gate)), _gate(gate)
+        if name == "router":
+            counts = stored.guarantee and stored.guarantee.certificates["float32"]
+            yield f"the certificate in {name}/router.json", counts, exits.certificate(run)
+
+
+def _expected(run: Run) -> dict[str, tuple[list[str], Any]]:
+    """By router, its classes and the table row that gives its gate."""
+    expected = {}
+    if run.done("02"):
+        row = run.table("certified").assign(kind="entropy").iloc[0]
+        expected["router"] = run.facts("task")["classes"], row
+    if run.done("05"):
+        row = run.table("banking77_guard").iloc[0]
+        served = row if row.passed else asdict(guard.OFF)
+        expected["router-banking77"] = run.facts("banking77")["classes"], served
+    if run.done("06"):
+        expected["router-best"] = run.facts("task")["classes"], frontier.winner(run)
+    if run.holds("outputs/narrow.float32.report.npz"):
+        rows = run.table("frontier_tolerances").query("saved and router == 'narrow'")
+        expected["router-narrow"] = run.facts("task")["classes"], rows.iloc[0]
+    return expected
+
+
+def _gate(described: Any) -> str:
+    return f"{described['kind']} {float(described['threshold']):.10g}"
 
 
 def verify(folder: str | Path, report: bool = True) -> tuple[int, int]:
@@ -26,7 +95,7 @@ def verify(folder: str | Path, report: bool = True) -> tuple[int, int]:
         _unrecorded(run, files, report),
         _changed_logs(run, files),
         (problem for name in names if (problem := _recompute(run, name))),
-        consistency.contradictions(run),
+        contradictions(run),
     )
     for check in checks:
         if problems := list(check):
@@ -39,7 +108,7 @@ def hashed_only(run: Run) -> list[str]:
     """The stored tables that cannot be recomputed, since today's code no longer makes them so."""
     stored = _stored_tables(run)
     try:
-        superseded = {*upgrade.superseded(run), *timings.misranked(Run(run.folder))}
+        superseded = upgrade.superseded(run)
     except (JouleRouteError, LookupError, OSError):  # a damaged file, which its hash will show
         superseded = set()
     return sorted(stored - (set(tables.by_name()) - superseded))

@@ -1,1 +1,0 @@
-"""Each notebook's tables and figures as functions of a run, so that its cells hold the method."""
