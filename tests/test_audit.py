@@ -115,7 +115,8 @@ def test_a_cut_model_is_never_counted_against_itself(router, tmp_path):
         cut.audit(TEXTS)
     texts = certifying.distinct(router, TEXTS)
     differed = sum(a.label != b.label for a, b in zip(cut(texts), router(texts, 0)))
-    certifying.stand_in(cut, router, texts, Guarantee(0.01)).save(tmp_path / "cut")
+    terms = Guarantee(0.01, {"float32": Certificate(len(texts), [0.0], [differed])})
+    certifying.stand_in(cut, router, terms).save(tmp_path / "cut")
     with warnings.catch_warnings(action="ignore"):
         loaded = Router.load(shutil.move(tmp_path / "cut", tmp_path / "moved"))
         exported = loaded.export(tmp_path / "served")

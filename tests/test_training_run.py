@@ -1,6 +1,7 @@
 """Notebooks 01b and 06 on a user's own table: training to exit, the rivals, the recommendation."""
 
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,6 +122,19 @@ def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained
     said = advice.closing_words(run)
     assert said.startswith("Verdict: use TF-IDF") and "scores 100.0%" in said
     assert said.endswith(f"jouleroute route {run.folder / 'router-recommended'} NEW.csv")
+
+
+def test_no_saved_rival_is_counted_against_itself(trained):
+    run, _ = trained
+    texts = Experiment.reopen(run).task.splits["certify"].texts
+    expected, differing = Router.load(run.folder / "router")(texts, 0), []
+    for folder in (run.folder / "rivals").iterdir():
+        rival = Router.load(folder)
+        with warnings.catch_warnings(action="ignore"):  # most are not certified
+            differing.append(sum(a.label != b.label for a, b in zip(rival(texts), expected)))
+        assert rival.guarantee.certificates["float32"].disagreements == differing[-1:]
+        assert rival.audit(texts).differed == differing[-1]
+    assert len(differing) == 5 and max(differing) > 0
 
 
 def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):

@@ -25,7 +25,7 @@ from jouleroute.energy.windows import timed
 from jouleroute.errors import JouleRouteError
 from jouleroute.exporting import exit_graph
 from jouleroute.measure import peers, probes, runtimes, workloads
-from jouleroute.measure.contenders import UNCERTIFIED
+from jouleroute.measure.contenders import RIVALS
 from jouleroute.measure.runtimes import Classifier
 from jouleroute.measure.timing import Timer, Turns
 from jouleroute.routing import saved
@@ -51,7 +51,7 @@ def benchmark(folder: Path, repeats: int) -> Run:
     if Run(folder).borrowed:
         raise JouleRouteError(f"{folder} was made from evidence. Benchmark a run that measured.")
     Run(folder).require("06")
-    if not (Path(folder).expanduser() / UNCERTIFIED).is_dir():
+    if not (Path(folder).expanduser() / RIVALS).is_dir():
         raise JouleRouteError(f"{folder} does not hold its rivals. Run notebook 06 again.")
     run = Run.begin("bench", None, str(folder))
     settings, task = run.settings, inputs.load_task(run.settings)
@@ -119,7 +119,7 @@ class Served:
         """`forms` is one model in float32, then in any faster precision."""
         plain = forms[0]
         name = None if plain.folder == saved.RECOMMENDED else plain.folder
-        folder = self.run.folder / (name or Path(UNCERTIFIED, plain.key))
+        folder = self.run.folder / (name or Path(RIVALS, plain.key))
         router = Router.load(folder, device="cpu")
         assert router.model and router.heads
         forms = [replace(one, classes=router.classes, weights=_weights(router)) for one in forms]

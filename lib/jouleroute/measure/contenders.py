@@ -31,7 +31,7 @@ from jouleroute.study.run import Run
 from jouleroute.tables import frontier
 from jouleroute.tables.contenders import Contender, counted_against_run
 
-UNCERTIFIED = "rivals"  # the run's folder in which the benchmark finds the models with no exits
+RIVALS = "rivals"  # the run's folder in which the benchmark finds the models with no exits
 SPLITS = ("tune", "certify", "report")
 
 
@@ -154,12 +154,8 @@ class Contenders:
         self._record(replace(described, certified=certified, outputs=outputs, load=lambda: router))
 
     def save_recommended(self, key: str) -> None:
-        """Save a contender that has no exits, with its counts against the run's reference."""
-        settings, rival = self.run.settings, self.routers()[key]
-        protect = positions(settings.protect, rival.classes)
-        terms = Guarantee(settings.tolerance, original=self.work.original, protect=protect)
-        reference = Router.load(self.run.folder / "router", device=self.work.model.device)
-        counted = certifying.stand_in(rival, reference, self.task.splits["certify"].texts, terms)
+        """Save a contender that has no exits as the one to deploy."""
+        counted = self._counted(self.routers()[key], self.by_key[key].outputs)
         counted.save(self.run.product(saved.RECOMMENDED))
         for other in [one for one in self.by_key.values() if one.folder == saved.RECOMMENDED]:
             self._record(replace(other, folder=None))
@@ -184,7 +180,7 @@ class Contenders:
         if (precision := model.arithmetic.partition("-")[0]) != "float32":
             key, about = f"{key} {precision}", f"{about}, {precision}"
         elif not folder:
-            router.save(self.run.product(UNCERTIFIED) / key)
+            self._counted(router, outputs).save(self.run.product(RIVALS) / key)
         self._record(
             Contender(
                 key,
@@ -201,6 +197,22 @@ class Contenders:
                 load=lambda: router,
             )
         )
+
+    def _counted(self, rival: Router, outputs: str) -> Router:
+        """`rival` with its counts against the run's reference, which its audits then use too."""
+        settings, counts = self.run.settings, counted_against_run(self.run, outputs)
+        # A rival may have the classes in an order of its own.
+        protected = {
+            str(rival.classes.index(self.task.classes[int(index)])): within
+            for index, within in counts.protected.items()
+        }
+        terms = Guarantee(
+            settings.tolerance,
+            {"float32": replace(counts, protected=protected)},
+            original=self.work.original,
+            protect=positions(settings.protect, rival.classes),
+        )
+        return certifying.stand_in(rival, self.routers()["router"], terms)
 
     def _record(self, contender: Contender) -> None:
         self.by_key[contender.key] = contender

@@ -117,7 +117,11 @@ class Advice:
             elif not choices.beats_majority[key]:
                 reasons.append(f"{name} is no better than the commonest class.")
         if self.key == "untrained":
-            reasons.append("Training is not shown to pay, so we keep the safer model.")
+            gain = Estimate.of(choices.loc["router"], "recall_change", show.points)
+            reasons.append(
+                f"Training can hurt, and is not shown to pay here: it changes mean recall by "
+                f"{gain} points on the rows that choose. The trained router is saved too."
+            )
         if not (choices.as_good & choices.cheaper).any():
             reasons.append("No cheaper model is shown to be as good.")
         return " ".join(reasons) or "It is the default of the rule in notebook 06."
@@ -142,7 +146,7 @@ class Advice:
     def certificate(self) -> str:
         run, counts = self.run, self._counts()
         tolerance = self._tolerance()
-        if exits.taught(run) or (self.task["own_classifier"] and not self._on_trained()):
+        if exits.distilled(run) or (self.task["own_classifier"] and not self._on_trained()):
             against = "your original model's"
         elif self._on_trained():
             against = "the trained model's at full depth"

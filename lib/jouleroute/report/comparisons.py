@@ -91,10 +91,15 @@ def shortlist(run: Run, chosen: str | None) -> Cells:
         table = table.drop("best")  # the best gate is the router's own
     recall = run.table("per_class").groupby("key").recall.mean()
     gain = "Speed" if results.unit("router") == "seconds" else "Texts per joule"
+
+    def short(row: Any) -> str:
+        name = row.name.removeprefix(f"{table.model['router']}, ")
+        return f"router: {name}" if row.kind == "exit" else name
+
     return [
         show.bold(
             {
-                "Contender": show.text(row.name.removeprefix(f"{table.model['router']}, ")),
+                "Contender": show.text(short(row)),
                 show.metric(run).capitalize(): show.percent(row.accuracy),
                 "Mean recall": show.percent(recall[row.key]),
                 gain: cheaper_by(results, row.key, "router") if row.key != "router" else "1.00×",

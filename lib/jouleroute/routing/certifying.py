@@ -87,12 +87,11 @@ def at_full_depth(
     return np.array([classes.index(name) for name in router.classes])[answers]
 
 
-def stand_in(rival: AnyRouter, router: AnyRouter, texts: list[Text], terms: Guarantee) -> AnyRouter:
-    """A copy of `rival` that holds its counts against what `router` is certified against."""
-    twin, terms = copy(rival), replace(terms, other_router=not terms.original)
-    twin.guarantee, twin.reference = terms, router.find_reference()
-    counts = count(twin, texts, at_full_depth(twin.reference, texts, twin.classes))
-    twin.guarantee = replace(terms, certificates={"float32": counts})
+def stand_in(rival: AnyRouter, router: AnyRouter, terms: Guarantee) -> AnyRouter:
+    """A copy of `rival` that holds its counts against `terms.original` or, with none, `router`."""
+    twin = copy(rival)
+    twin.guarantee = replace(terms, other_router=not terms.original)
+    twin.reference = None if terms.original else router
     return twin
 
 

@@ -12,7 +12,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
 from jouleroute.exits.selection import Certificate
 from jouleroute.study.run import Run
-from jouleroute.tables.exits import class_guard, taught
+from jouleroute.tables.exits import class_guard, distilled
 
 CONFUSIONS = 10  # listed for each contender
 
@@ -85,7 +85,7 @@ def gflop(run: Run, contender: Contender, split: str = "report") -> float:
 def counted_against_run(run: Run, outputs: str) -> Certificate:
     """The top head of `outputs` against the run's reference: its full depth, or the teacher."""
     ours, theirs = run.outputs("certify"), run.outputs(f"{outputs}.certify")
-    reference = ours.labels if taught(run) else ours.prediction[0, :, -1]
+    reference = ours.labels if distilled(run) else ours.prediction[0, :, -1]
     changed = theirs.prediction[:1, :, -1] != reference
     return Certificate.of([FULL_DEPTH], changed, reference, class_guard(run))
 

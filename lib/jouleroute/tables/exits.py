@@ -25,7 +25,7 @@ def trained(run: Run) -> bool:
     return run.settings.train and run.facts("heads")["trained"]
 
 
-def taught(run: Run) -> bool:
+def distilled(run: Run) -> bool:
     """Whether the model learnt from a teacher, whose answers then stand as every row's label."""
     return trained(run) and not run.facts("task")["labelled"]
 
@@ -84,7 +84,7 @@ def certificate(run: Run, seed: int = 0, grid: str = "grid") -> Certificate:
     # The first threshold is served when nothing passes, so it has to be full depth.
     if thresholds[:1] != [0] or thresholds != sorted(set(thresholds)):
         raise JouleRouteError("The grid of thresholds has to start at 0, and rise from there.")
-    reference = outputs.labels if taught(run) else None
+    reference = outputs.labels if distilled(run) else None
     return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run))
 
 
@@ -129,7 +129,7 @@ def certified(run: Run) -> pd.DataFrame:
             }
         )
     table = pd.DataFrame(rows)
-    return table.assign(disagreement=1 - table.accuracy) if taught(run) else table
+    return table.assign(disagreement=1 - table.accuracy) if distilled(run) else table
 
 
 def exit_shares(run: Run) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from jouleroute.exits.outputs import Outputs
 from jouleroute.exits.selection import Certificate, no_looser
 from jouleroute.study.run import Run
 from jouleroute.tables import costs
-from jouleroute.tables.exits import class_count, class_guard, scored, summary, taught
+from jouleroute.tables.exits import class_count, class_guard, distilled, scored, summary
 
 
 def tolerance(run: Run) -> float:
@@ -31,7 +31,7 @@ def within_budget(run: Run, outputs: Outputs, kind: str, thresholds: Sequence[fl
 def counted(run: Run, outputs: Outputs, kind: str, reference: Outputs | None = None) -> Certificate:
     thresholds = selection.grid(kind, class_count(run), len(outputs.layers))
     full_depth = reference.prediction[0, :, -1] if reference else None
-    expected = outputs.labels if taught(run) else full_depth
+    expected = outputs.labels if distilled(run) else full_depth
     return Certificate.count(outputs, kind, thresholds, expected, class_guard(run))
 
 
@@ -61,7 +61,7 @@ def frontier_candidates(run: Run) -> pd.DataFrame:
             exits = replay(tune, Gate(kind, threshold))
             rows.append({"model": model, "kind": kind, "threshold": threshold, **summary(exits)})
     table = pd.DataFrame(rows)
-    table = table.assign(disagreement=1 - table.accuracy) if taught(run) else table
+    table = table.assign(disagreement=1 - table.accuracy) if distilled(run) else table
     competing = table[table.kind.isin(facts["competing_gates"])]
     # Each must be near the best accuracy on its own backbone, and the exit-aware one is another.
     best = competing.groupby(competing.model == "exit-aware").accuracy.transform("max")

@@ -14,7 +14,7 @@ from jouleroute.exits import stats
 from jouleroute.study.run import Run
 from jouleroute.tables import contenders, timings
 from jouleroute.tables.contenders import Contender, answered, gflop
-from jouleroute.tables.exits import taught
+from jouleroute.tables.exits import distilled
 
 STEPS = ("eligible", "as_good", "cheaper", "recommended")  # what a rule says of each contender
 ABOVE_CHANCE = 3  # standard errors, which leaves room for having tried many contenders
@@ -148,6 +148,6 @@ def allowed(run: Run, contender: Contender) -> bool:
         return False  # nothing says how far it is from the run's reference
     # With nothing certified, these run at full depth, and so give their reference's own answers.
     key = contender.key
-    exact = key == "untrained" or (key in ("router", "best", "full") and not taught(run))
+    exact = key == "untrained" or (key in ("router", "best", "full") and not distilled(run))
     bound = run.settings.protect or not run.facts("task")["labelled"]
     return contender.certified or exact or not bound
