@@ -48,6 +48,6 @@ def test_the_whole_folder_is_copied_where_it_can_be(heads_run, tmp_path, fault):
     elif fault == "no run":
         (heads_run / "manifest.json").write_text('{"name": "a web app"}')
     exported = Router.load(source).export(tmp_path / "served")
-    back = (tmp_path / "served" / exported.exported.router).resolve()
+    back = (tmp_path / "served" / exported.engine.export.router).resolve()
     assert contents(back) == contents(source)
     assert back.parent == (heads_run if fault else heads_run / "exported")

@@ -213,7 +213,7 @@ def test_unlabelled_text_is_enough_for_a_fine_tuned_model(kind, tmp_path):
     lines.write_text("\n".join(tiny.sentences(120)))
     model = tiny.save(tmp_path / "model", kind, ["LABEL_0", "LABEL_1"])
     execute("01", run_dir=folder, data=lines, model=model, label_map="LABEL_1=spam")
-    assert execute("02", run_dir=folder, seeds=[0])["metric"] == "agreement"
+    assert execute("02", run_dir=folder, seeds=[0])["metric"] == "Agreement"
     assert Run(folder).table("curve").accuracy[0] == 1
     assert Router.load(folder / "router").classes == ["LABEL_0", "spam"]
 
@@ -221,4 +221,4 @@ def test_unlabelled_text_is_enough_for_a_fine_tuned_model(kind, tmp_path):
 def test_imports_point_down_the_layers():
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     result = subprocess.run(command, cwd=BUNDLED, capture_output=True, text=True)
-    assert "1 kept, 0 broken" in result.stdout, result.stdout
+    assert "2 kept, 0 broken" in result.stdout, result.stdout
