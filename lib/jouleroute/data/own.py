@@ -77,7 +77,9 @@ def as_task(
         "rows_also_in_test": also_in_test,
         "rare_classes": _rare_classes(splits, classes),
     }
-    return Task(classes, splits, hashes, notes)
+    names = {role: notes.get(f"{role}_column") for role in ("text", "pair", "label", "group")}
+    columns = names | {"text": [names["text"]]} if names["text"] else None
+    return Task(classes, splits, hashes, notes, columns=columns)
 
 
 def preview(read: list[Usable], label_map: dict[str, str]) -> dict[str, Any]:
