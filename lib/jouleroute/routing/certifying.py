@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from jouleroute.data.splitting import groups_of, one_of_each
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import ErrorBound
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.selection import Certificate, ClassGuard, grid, no_looser
-from jouleroute.routing.engine import Answers, Engine
+from jouleroute.routing.engine import Answers, Engine, ExportEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text
 
@@ -31,6 +32,8 @@ class Certifiable(Protocol):
     threshold: float
     guarantee: Guarantee | None
     pairs: bool | None
+    columns: dict[str, Any] | None
+    max_error: float | None
     reference: Any
 
     def cleaned(self, texts: Iterable[Text]) -> Iterator[Text]: ...
@@ -48,6 +51,32 @@ def tolerance_for(guarantee: Guarantee | None, asked: float | None) -> float:
     if not 0 < asked < 1:
         raise JouleRouteError(f"A tolerance is a share between 0 and 1, not {asked}.")
     return asked
+
+
+def refuse_beside_max_error(router: Certifiable, *options: float | None) -> None:
+    """Refuse a threshold, a tolerance or a battery level, which are all of the other gate."""
+    if any(option is not None for option in options):
+        which = "This export abstains, and its" if router.max_error else "A"
+        raise JouleRouteError(
+            f"{which} maximum error sets the threshold, so give no threshold, tolerance or battery."
+        )
+
+
+def error_bound(router: Certifiable) -> ErrorBound:
+    """The counts that let it abstain in its arithmetic, or an error that says how to get them."""
+    arithmetic = router.engine.arithmetic
+    if isinstance(router.engine, ExportEngine) and not router.max_error:
+        raise JouleRouteError(
+            "This export cannot abstain. Make one that can, from its router: "
+            "jouleroute export ROUTER FOLDER --max-error SHARE."
+        )
+    if not (bound := router.guarantee and router.guarantee.errors.get(arithmetic)):
+        raise JouleRouteError(
+            f"This router holds no counts of its errors in {arithmetic}. Count them on labelled "
+            "texts that it was not trained on: jouleroute audit ROUTER FILE --label-column COLUMN "
+            f"--precision {arithmetic.partition('-')[0]} --save FOLDER."
+        )
+    return bound
 
 
 def distinct(

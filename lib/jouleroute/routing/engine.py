@@ -14,6 +14,7 @@ import numpy as np
 from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import reaches
 from jouleroute.exits.gates import Gate
 from jouleroute.exporting.exporting import encoder
 from jouleroute.files import file_hash
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 class Answers(NamedTuple):
     probabilities: np.ndarray  # (texts, classes), from the head that answered
-    layer: np.ndarray  # (texts,), counted from 1
+    layer: np.ndarray  # (texts,), counted from 1; 0 where no layer ran
 
 
 class Engine(ABC):
@@ -45,6 +46,15 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, inputs: list[Any], gate: Gate) -> Answers: ...
+
+    def unreadable(self, inputs: list[Any]) -> np.ndarray:
+        """For each input, whether it has no token that the model knows."""
+        return np.zeros(len(inputs), bool)
+
+    def abstain(self, inputs: list[Any], gate: Gate) -> tuple[Answers, np.ndarray]:
+        """As `run` under a confidence gate, and whether each guess may be given as an answer."""
+        guesses = self.run(inputs, gate)
+        return guesses, reaches(guesses.probabilities.max(1), gate) & ~self.unreadable(inputs)
 
     def save(self, folder: Path, with_model: bool) -> ModelSpec | None:
         """Write this engine's files. Returns how to find its backbone from `folder`, if any."""

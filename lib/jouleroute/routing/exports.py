@@ -141,7 +141,8 @@ def describe(exported: Certifiable, folder: Path, source: Path | None) -> saved.
     path, digest = None, None
     if source:
         path, digest = _path_from(folder, source), file_hash(source / saved.ROUTER)
-    return saved.Export(*policy, exported.engine.arithmetic, exported.engine.layers, path, digest)
+    engine = (exported.engine.arithmetic, exported.engine.layers)
+    return saved.Export(*policy, *engine, path, digest, exported.columns, exported.max_error)
 
 
 def write(folder: Path, graph: Any, tokenizer: str, export: saved.Export) -> None:

@@ -1,10 +1,13 @@
 """What a router promises: which thresholds are certified, for which arithmetic, against what."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import ErrorBound
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.selection import RISK, Certificate, looseness
 
@@ -29,12 +32,27 @@ class Original:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """What the certifying rows got: each class's share of the answers, and the mean layers."""
+
+    shares: list[float]  # in the order of the router's classes
+    layers: float | None  # None where the gate has changed since
+
+    @classmethod
+    def of(cls, predictions: np.ndarray, layers: np.ndarray, classes: int) -> "Traffic":
+        """`predictions` and `layers` are (rows,), and `classes` is how many there are."""
+        shares = np.bincount(predictions, minlength=classes) / len(predictions)
+        return cls(shares.round(6).tolist(), round(float(layers.mean()), 6))
+
+
+@dataclass(frozen=True)
 class Guarantee:
     """What is certified: by arithmetic, the counts behind it and the threshold to use.
 
     The counts are of answers that differ from `original`'s or, with `other_router`, from those of
     the router in the subfolder `reference` at full depth. With neither, they are against the
-    router's own full depth. Each is run in float32.
+    router's own full depth. Each is run in float32. `errors` are against labels instead, and
+    hold whatever the gate and the reference are.
     """
 
     tolerance: float
@@ -43,13 +61,18 @@ class Guarantee:
     original: Original | None = None
     other_router: bool = False
     protect: list[int] = field(default_factory=list)  # classes in which the tolerance holds too
+    errors: dict[str, ErrorBound] = field(default_factory=dict)  # by arithmetic
+    traffic: Traffic | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Guarantee":
         counts = {name: Certificate.from_json(c) for name, c in stored["certificates"].items()}
         if original := stored.get("original"):
             original = Original(ModelSpec(**original["spec"]), original["fingerprint"])
-        return replace(cls(**stored), certificates=counts, original=original)
+        errors = {name: ErrorBound(**one) for name, one in stored.get("errors", {}).items()}
+        traffic = Traffic(**stored["traffic"]) if stored.get("traffic") else None
+        parts = {"certificates": counts, "original": original, "errors": errors, "traffic": traffic}
+        return cls(**stored | parts)
 
     @property
     def own_reference(self) -> bool:

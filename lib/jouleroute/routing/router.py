@@ -32,8 +32,8 @@ _OF_TABLES = ("columns", "column_names")  # pandas and Polars; Arrow and dataset
 
 
 class Decision(NamedTuple):
-    label: str
-    layer: int  # counted from 1
+    label: str | None  # None only with a `max_error`, where the router is unsure
+    layer: int  # counted from 1; 0 where no layer ran
     confidence: float
 
 
@@ -47,11 +47,16 @@ class Router:
         gate: Gate = FULL_DEPTH,
         guarantee: Guarantee | None = None,
         pairs: bool | None = None,
+        columns: dict[str, Any] | None = None,
     ):
-        """With `pairs` true it takes only pairs of texts, and with false only single ones."""
+        """With `pairs` true it takes only pairs of texts, and with false only single ones.
+
+        `columns` names those that its run read, so that a later file needs no flags.
+        """
         self.engine, self.gate, self.guarantee = engine, gate, guarantee
         self.classes, self.depth, self.threshold = list(classes), engine.layers[-1], gate.threshold
-        self.pairs = pairs
+        self.pairs, self.columns = pairs, columns
+        self.max_error: float | None = None  # set where an export always abstains
         self.battery_threshold = empty_threshold(len(classes))  # τ when the battery is empty
         self.folder: Path | None = None  # where it was loaded from
         self.reference: Router | None = None  # what it was counted against, until it is saved
@@ -66,11 +71,12 @@ class Router:
         guarantee: Guarantee | None = None,
         chunk_tokens: int | None = None,
         pairs: bool | None = None,
+        columns: dict[str, Any] | None = None,
     ) -> "Router":
         from jouleroute.routing import live
 
         engine = live.engine_for(model, heads, gate, len(classes), chunk_tokens)
-        return cls(engine, classes, gate, guarantee, pairs)
+        return cls(engine, classes, gate, guarantee, pairs, columns)
 
     @property
     def model(self) -> "Model | None":
@@ -94,14 +100,18 @@ class Router:
         *,
         tolerance: float | None = None,
         battery: float | None = None,
+        max_error: float | None = None,
     ) -> list[Decision]:
         """One decision per text, in order.
 
         The gate uses `threshold`, or the loosest one certified for `tolerance`, or the saved one.
         A `battery` level from 1 down to 0 then raises it. An uncertified result gives a warning.
+        With `max_error` instead, an unsure text gets no label, so that at most that share of the
+        labels are wrong.
         """
-        gate = self.gate_for(threshold, tolerance, battery)
-        return [one for part in self._route(texts, gate) for one in self.decisions(part)]
+        gate = self.gate_for(threshold, tolerance, battery, max_error)
+        parts = self._route(texts, gate, bool(max_error or self.max_error))
+        return [one for part in parts for one in self.decisions(*part)]
 
     def answers(
         self,
@@ -110,21 +120,60 @@ class Router:
         *,
         tolerance: float | None = None,
         battery: float | None = None,
+        max_error: float | None = None,
     ) -> Answers:
-        """As a call, but gives arrays: `probabilities` in the order of `classes`, and `layer`."""
-        return self.run(texts, self.gate_for(threshold, tolerance, battery))
+        """As a call, but gives arrays: `probabilities` in the order of `classes`, and `layer`.
 
-    def decisions(self, answers: Answers) -> list[Decision]:
-        labels = (self.classes[index] for index in answers.probabilities.argmax(1).tolist())
-        confidence = answers.probabilities.max(1).astype("f4").tolist()
-        return [Decision(*fields) for fields in zip(labels, answers.layer.tolist(), confidence)]
+        Where the router abstains, the probabilities are NaN.
+        """
+        gate = self.gate_for(threshold, tolerance, battery, max_error)
+        answers, answered = self.joined(texts, gate, bool(max_error or self.max_error))
+        answers.probabilities[~answered] = np.nan
+        return answers
+
+    def guesses(
+        self,
+        texts: Iterable[Text],
+        threshold: float | None = None,
+        *,
+        tolerance: float | None = None,
+        battery: float | None = None,
+        max_error: float | None = None,
+    ) -> tuple[Answers, np.ndarray]:
+        """As `answers` with no NaN, and whether each text is answered: all, unless it abstains."""
+        gate = self.gate_for(threshold, tolerance, battery, max_error)
+        return self.joined(texts, gate, bool(max_error or self.max_error))
+
+    def decisions(self, answers: Answers, answered: np.ndarray | None = None) -> list[Decision]:
+        """A text that is not `answered`, or whose probabilities are NaN, gets no label."""
+        confidence = answers.probabilities.max(1).astype("f4")
+        answered = ~np.isnan(confidence) if answered is None else answered
+        best = zip(answers.probabilities.argmax(1).tolist(), answered.tolist())
+        labels = (self.classes[index] if sure else None for index, sure in best)
+        return list(map(Decision, labels, answers.layer.tolist(), confidence.tolist()))
 
     def run(self, texts: Iterable[Text], gate: Gate) -> Answers:
         """The answers under exactly this gate, with no look at the certificate."""
-        none = Answers(np.zeros((0, len(self.classes)), "f4"), np.zeros(0, int))
-        return Answers(*map(np.concatenate, zip(none, *self._route(texts, gate))))
+        return self.joined(texts, gate, abstains=False)[0]
 
-    def _route(self, texts: Iterable[Text], gate: Gate) -> Iterator[Answers]:
+    def joined(
+        self, texts: Iterable[Text], gate: Gate, abstains: bool
+    ) -> tuple[Answers, np.ndarray]:
+        """As `run`, and whether each text is answered."""
+        none = Answers(np.zeros((0, len(self.classes)), "f4"), np.zeros(0, int))
+        answers, answered = zip((none, np.zeros(0, bool)), *self._route(texts, gate, abstains))
+        return Answers(*map(np.concatenate, zip(*answers))), np.concatenate(answered)
+
+    def _route(
+        self, texts: Iterable[Text], gate: Gate, abstains: bool
+    ) -> Iterator[tuple[Answers, np.ndarray]]:
+        for inputs in self._encoded(texts):
+            if abstains:
+                yield self.engine.abstain(inputs, gate)
+            else:
+                yield self.engine.run(inputs, gate), np.ones(len(inputs), bool)
+
+    def _encoded(self, texts: Iterable[Text]) -> Iterator[list[Any]]:
         remaining, engine = self.cleaned(texts), self.engine
         if not (batch := list(islice(remaining, TEXTS_AT_ONCE))):
             return
@@ -133,9 +182,9 @@ class Router:
         with ThreadPoolExecutor(1) as ahead:
             while batch := list(islice(remaining, TEXTS_AT_ONCE)):
                 upcoming = ahead.submit(engine.encode, batch)
-                yield engine.run(inputs, gate)
+                yield inputs
                 inputs = upcoming.result()
-        yield engine.run(inputs, gate)
+        yield inputs
 
     def cleaned(self, texts: Iterable[Text]) -> Iterator[Text]:
         """The texts as the engine gets them. Anything that is no text is refused."""
@@ -162,8 +211,12 @@ class Router:
         threshold: float | None = None,
         tolerance: float | None = None,
         battery: float | None = None,
+        max_error: float | None = None,
     ) -> Gate:
         """The gate that a call with these options uses. It warns if that is not certified."""
+        if (max_error := self.max_error if max_error is None else max_error) is not None:
+            certifying.refuse_beside_max_error(self, threshold, tolerance, battery)
+            return certifying.error_bound(self).gate(max_error)
         arithmetic, guarantee = self.engine.arithmetic, self.guarantee
         if tolerance is not None:
             if threshold is not None:
@@ -200,7 +253,7 @@ class Router:
             spec = self.engine.save(scratch, with_model or bool(came_with))
             if self.guarantee and self.guarantee.other_router:
                 self._save_reference(scratch / saved.REFERENCE, with_model)
-            about = (self.classes, self.current_gate, self.guarantee, self.pairs)
+            about = (self.classes, self.current_gate, self.guarantee, self.pairs, self.columns)
             fingerprint = model.fingerprint if model else None
             saved.write(scratch, saved.Description(spec, fingerprint, *about))
 
@@ -249,7 +302,9 @@ class Router:
             engine = live.load(folder, stored, moved_to, device, precision or "float32")
         if saved.version(folder) != version:  # it was replaced while its weights were read
             return cls.load(folder, model, device=device, precision=precision)
-        router = cls(engine, stored.classes, stored.gate, stored.guarantee, stored.pairs)
+        about = (stored.classes, stored.gate, stored.guarantee, stored.pairs, stored.columns)
+        router = cls(engine, *about)
+        router.max_error = stored.max_error if isinstance(stored, saved.Export) else None
         if stored.guarantee:
             router.threshold = stored.guarantee.thresholds.get(engine.arithmetic, router.threshold)
         router.folder = folder
@@ -343,12 +398,18 @@ class Router:
         texts: Iterable[Text] | None = None,
         *,
         tolerance: float | None = None,
+        labels: Iterable[Any] | None = None,
+        groups: Iterable[Any] | None = None,
+        max_error: float | None = None,
     ) -> "Router":
         """Write a folder that ONNX Runtime alone can run, and return it as a router.
 
         Given `texts`, the file itself is certified on them. Without, float32 keeps this router's
         certificate, and int8 is marked uncertified. With a `tolerance`, the file's own threshold
         is the loosest that is certified for it.
+
+        With `max_error` the file abstains. Its errors are counted on `texts` and their `labels`,
+        which int8 needs and which nothing else takes. Rows that share `groups` count once.
         """
         folder = Path(folder).expanduser()
         exports.require_possible(self, folder, precision, texts is not None, tolerance)
@@ -359,7 +420,7 @@ class Router:
         gate = router.gate_for(tolerance=tolerance) if by_stored_counts else router.current_gate
 
         graph, tokenizer, engine = exports.trace(router, gate, precision, pairs)
-        exported = Router(engine, self.classes, gate, self.guarantee, pairs)
+        exported = Router(engine, self.classes, gate, self.guarantee, pairs, self.columns)
         exports.check(router, exported, kept)
         exported.guarantee, exported.gate = exports.certify(router, exported, kept, tolerance)
 
@@ -378,6 +439,8 @@ class Router:
         tolerance: float | None = None,
         reference: "Router | None" = None,
         groups: Iterable[Any] | None = None,
+        labels: Iterable[Any] | None = None,
+        max_error: float | None = None,
     ) -> auditing.Audit:
         """Test the certificate on unlabelled texts. `save` gets a router certified on them.
 

@@ -43,6 +43,7 @@ class Description:
     gate: Gate
     guarantee: Guarantee | None
     pairs: bool | None
+    columns: dict[str, Any] | None = None
 
 
 def write(folder: Path, description: Description) -> None:
@@ -74,6 +75,7 @@ def read(folder: Path) -> Description:
             Gate(**stored["gate"]),
             Guarantee.from_json(stored["guarantee"]) if stored["guarantee"] else None,
             stored.get("pairs", False),
+            stored.get("columns"),
         )
 
 
@@ -89,6 +91,8 @@ class Export:
     layers: tuple[int, ...]
     router: str | None  # a path from the export's folder
     router_sha256: str | None  # of its router.json
+    columns: dict[str, Any] | None = None
+    max_error: float | None = None  # with one, the graph has the output `answered`
 
 
 def is_export(folder: Path) -> bool:
