@@ -7,7 +7,7 @@ from jouleroute.backbones.encoder import Encoder
 from jouleroute.devices import hardware
 from jouleroute.energy import meters
 from jouleroute.measure import timing
-from jouleroute.models.lexical import Lexical
+from jouleroute.models.words import Words
 from jouleroute.routing.engine import GraphEngine
 from standins import World
 
@@ -57,12 +57,12 @@ def install(folder, meter, patch, watts=lambda world, index: WATTS, busy=1.0, ca
         on_cpu(spent / WATTS / 2)
         return answers
 
-    def metered_words(self, texts, probabilities=Lexical.probabilities):
-        on_cpu(len(texts) * SECONDS_PER_WORD_COUNT)
-        return probabilities(self, texts)
+    def metered_words(self, ids, logits=Words.logits):
+        on_cpu(len(ids) * SECONDS_PER_WORD_COUNT)
+        return logits(self, ids)
 
     patch(GraphEngine, "run", metered_graph)
-    patch(Lexical, "probabilities", metered_words)
+    patch(Words, "logits", metered_words)
     patch(Encoder, "embed", metered_embed)
     patch(Encoder, "block", metered_block)
     if meter == "nvml":  # the work is on the CPU, but the stand-in is a GPU's meter

@@ -9,6 +9,7 @@ from jouleroute.backbones import forward
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.models.heads import Heads
+from jouleroute.models.words import Words
 
 CLASSES = list(tiny.TOPICS)
 TEXTS = [text for text, _ in tiny.tickets(400)]
@@ -30,3 +31,12 @@ def taught(folder, kind, gate, guarantee=None, pooling="mean", own=False, pairs=
     weight, bias = (np.array(part, "f4") for part in zip(*fits))
     heads = Heads(pooling, layers, weight, bias)
     return Router.from_model(model, heads, CLASSES, gate, guarantee, pairs=pairs)
+
+
+def with_words(router, gate, texts=TEXTS, guarantee=None):
+    """The same with a weak head 0, which the early heads add to their own logits."""
+    ids = [row.own for row in router.model.backbone.tokenize(texts[:90])]
+    (words,) = Words.fit(ids, np.arange(90) % 3, np.arange(90), 3, [10])
+    mix = np.array([[0.8, 0.5], [1.2, 0.2], [0.9, 0], [1, 0]], "f4")
+    heads = router.heads.with_words(words, mix)
+    return Router.from_model(router.model, heads, CLASSES, gate, guarantee, pairs=router.pairs)

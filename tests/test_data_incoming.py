@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
-from jouleroute.data.incoming import batches, read_all
+from jouleroute.data import incoming
+from jouleroute.data.columns import Wanted
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import clean, identity
 
@@ -29,6 +30,15 @@ SAVES = {
     "new.xlsx": BOOK.getvalue(),
     "fasttext.txt": "".join(f"__label__a __label__b {text}\n" for text in TEXTS).encode(),
 }
+
+
+def batches(source, size, text_column=None, pair_column=None):
+    return incoming.batches(source, size, Wanted(text_column, pair=pair_column))
+
+
+def read_all(source, group, text_column):
+    rows = incoming.read(source, Wanted(text_column, group=group))
+    return rows.texts, rows.groups
 
 
 def read(source, **options):
@@ -106,10 +116,10 @@ def test_lines_from_a_slow_pipe_are_not_kept_waiting():
     out, into = os.pipe()
     # The writer closes first, so that a reader that waits wrongly fails instead of hanging.
     with open(out, "rb") as reader, ThreadPoolExecutor(1) as pool, open(into, "wb", 0) as writer:
-        incoming = batches(reader, 4, pair_column="none")
+        arriving = batches(reader, 4, pair_column="none")
         for text in ("call, text, or write", "b"):
             writer.write(f"{text}\n".encode())
-            assert pool.submit(next, incoming).result(timeout=60) == [text]
+            assert pool.submit(next, arriving).result(timeout=60) == [text]
 
 
 def test_cleaning_and_identity():

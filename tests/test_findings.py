@@ -99,7 +99,7 @@ def battery(adaptive):
 def compared(key, own):
     """Notebook 06's contenders. All are alike, but for `key`: `own` is its times and its errors."""
     kinds = dict.fromkeys(["router", "untrained", "best"], "exit")
-    kinds |= dict.fromkeys(["full", "cut-1", "cut-2", "rival"], "fixed")
+    kinds |= dict.fromkeys(["full", "cut-1", "cut-2", "rival"], "fixed") | {"cascade": "cascade"}
     seconds = dict.fromkeys(kinds, [1, 1, 1]) | {
         "cut-1": [0.1] * 3,
         key: own.get("seconds", [1] * 3),
@@ -186,6 +186,7 @@ CASES = {
     "best_faster_than_rival": (partial(compared, "best"), [SLOWER[1], SLOWER[0], SLOWER[2]]),
     "best_more_accurate_than_rival": (partial(compared, "rival"), LESS_ACCURATE),
     "exit_beats_cut": (partial(compared, "cut-2"), LESS_ACCURATE),
+    "exit_beats_cascade": (partial(compared, "cascade"), SLOWER),
     "winner_loses": (
         partial(
             interval, "frontier_tolerances", "change", others=WINNER, router="best", saved=True

@@ -6,6 +6,7 @@ from scipy.stats import entropy
 from jouleroute import Gate, JouleRouteError, replay
 from jouleroute.exits import gates, selection
 from jouleroute.exits.battery import discharge, threshold_at, threshold_of_cost
+from jouleroute.exits.gates import FULL_DEPTH
 from jouleroute.exits.outputs import Outputs
 from recorded import outputs
 
@@ -61,14 +62,16 @@ def test_the_battery_raises_tau_in_a_straight_line_and_never_lowers_it():
 def test_a_worked_discharge():
     # The early head is wrong, and opens once τ passes 0.3: that is, below 40% of the charge.
     recorded = outputs([[1, 0]], labels=[0], entropy=[[0.3, 0.1]])
-    result = discharge(recorded, np.zeros(99, int), np.array([1, 3.0]), 12.5, full=0, empty=0.5)
+    result = discharge(
+        recorded, FULL_DEPTH, np.zeros(99, int), np.array([1, 3.0]), 12.5, full=0, empty=0.5
+    )
     assert result.correct.tolist() == [True] * 3 + [False] * 3
     assert result.spent == 12
 
 
 def test_the_matching_threshold_costs_what_was_asked():
     recorded = outputs(np.zeros((4, 2)), entropy=[[0.1, 0], [0.2, 0], [0.3, 0], [0.4, 0]])
-    tau = threshold_of_cost(recorded, np.arange(4), np.array([1, 3.0]), 2.0)
+    tau = threshold_of_cost(recorded, FULL_DEPTH, np.arange(4), np.array([1, 3.0]), 2.0)
     assert layers(recorded, "entropy", tau) == [1, 1, 2, 2]
 
 

@@ -11,12 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from jouleroute import Gate, JouleRouteError
-from jouleroute.data.splitting import groups_of
-from jouleroute.data.task import Rows
 from jouleroute.exits import selection, stats
 from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.models import logistic
-from jouleroute.models.lexical import WORDS, Lexical
 
 GATES = [Gate("entropy", threshold) for threshold in (0, 0.01, 0.02, 0.03)]
 
@@ -140,21 +137,3 @@ def test_the_interval_for_mean_recall_covers_the_truth(sizes):
     differences = (draws < gain[labels]).astype(int) - (draws > 1 - loss[labels])
     _, low, high = np.array([stats.mean_recall_change(row, labels) for row in differences]).T
     assert ((low <= (gain - loss).mean()) & ((gain - loss).mean() <= high)).mean() >= 0.95
-
-
-def test_saved_tfidf_keeps_only_terms_that_several_independent_rows_share(tmp_path):
-    things = ["kettle", "lamp", "heater", "radio"]
-    texts = [f"{verb} my {thing}" for verb in ("refund", "repair") for thing in things]
-    texts += [f"refund Zofia Quillfeather, account 77123, order {number}" for number in range(9)]
-    rows = Rows.numbered(texts, [int("repair" in text) for text in texts])
-    Lexical.fit(rows, 2, WORDS, groups_of(texts)).save(path := tmp_path / "lexical.safetensors")
-    loaded = Lexical.load(path)
-    assert set(loaded.pipeline[0].vocabulary_) == {
-        "my",
-        "refund",
-        "refund my",
-        "repair",
-        "repair my",
-    }
-    assert b"quillfeather" not in path.read_bytes() and b"77123" not in path.read_bytes()
-    assert loaded.probabilities(["🙂"])[0] == pytest.approx([13 / 17, 4 / 17])

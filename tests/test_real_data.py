@@ -18,8 +18,9 @@ from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model
 from jouleroute.data import benchmarks
 from jouleroute.files import BUNDLED
+from jouleroute.measure import shaping
 from jouleroute.measure.probes import decoder_extraction
-from jouleroute.models import features, lexical, training
+from jouleroute.models import features, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.models.lexical import Lexical
@@ -175,7 +176,7 @@ def test_original_runs_on_its_real_data_with_tiny_models_in_place(
 ):
     monkeypatch.setattr(training, "with_steps", lambda recipe, _: replace(recipe, steps=3))
     edit(monkeypatch, "epochs=200", "epochs=20")
-    monkeypatch.setattr(lexical, "LETTERS", lexical.WORDS | {"ngram_range": (1, 1)})
+    monkeypatch.setattr(shaping, "STRENGTHS", [0.1])
     small, exits, folder = settings.load(tiny_study), tmp_path / "exits", tmp_path / "run"
     base = tiny.save(tmp_path / "base", "bert")
     Trainee(base, reviews.classes, Recipe(steps=1)).save(exits, with_heads=True)

@@ -20,7 +20,6 @@ from jouleroute.measure.experiment import Experiment
 from jouleroute.measure.timing import Timer
 from jouleroute.models import training
 from jouleroute.models.adapters import Trainee, joint
-from jouleroute.models.lexical import LETTERS, Lexical
 from jouleroute.report import advice, rendering
 from jouleroute.study import settings as studies
 from jouleroute.study.run import Run
@@ -111,7 +110,7 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
     assert table.gflop["cut-2"] == pytest.approx(2 * tokens * 2 * (4 * 32 * 32 + 2 * 32 * 64) / 1e9)
 
 
-def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained):
+def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained, tmp_path):
     run, _ = trained
     assert run.table("rivals").query("recommended").key.item() == "tfidf"
     texts = Experiment.reopen(run).task.splits["certify"].texts
@@ -121,7 +120,10 @@ def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained
     assert rival.audit(texts).against == "the run's model at full depth in float32"
     said = advice.closing_words(run)
     assert said.startswith("Verdict: use TF-IDF") and "scores 100.0%" in said
-    assert said.endswith(f"jouleroute route {run.folder / 'router-recommended'} NEW.csv")
+    assert said.endswith(f"jouleroute export {run.folder / 'router-recommended'} served")
+    served = rival.export(tmp_path / "served")
+    assert [one[:2] for one in served(texts)] == [one[:2] for one in rival(texts)]
+    assert served.audit(texts).differed == differed
 
 
 def test_no_saved_rival_is_counted_against_itself(trained):
@@ -134,7 +136,7 @@ def test_no_saved_rival_is_counted_against_itself(trained):
             differing.append(sum(a.label != b.label for a, b in zip(rival(texts), expected)))
         assert rival.guarantee.certificates["float32"].disagreements == differing[-1:]
         assert rival.audit(texts).differed == differing[-1]
-    assert len(differing) == 5 and max(differing) > 0
+    assert len(differing) == 6 and max(differing) > 0
 
 
 def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
@@ -258,13 +260,3 @@ def test_a_time_budget_shortens_training_once_and_for_all(tmp_path, monkeypatch)
 def test_a_setting_with_no_effect_is_refused(change):
     with pytest.raises(JouleRouteError, match=f"{next(iter(change))} has no effect"):
         studies.for_data("t.csv").changed(change).check()
-
-
-@pytest.mark.parametrize("seen", [[0, 2], [0, 1, 3]])
-def test_saved_tfidf_gives_the_same_probabilities_and_none_to_an_unseen_class(seen, tmp_path):
-    texts = [("退款", "请"), ("酒店", "好"), ("电影", "差")][: len(seen)]
-    fitted = Lexical.fit(Rows.numbered(texts * 3, seen * 3), 5, LETTERS)
-    fitted.save(tmp_path / "lexical.safetensors")
-    loaded = Lexical.load(tmp_path / "lexical.safetensors").probabilities(texts)
-    np.testing.assert_array_equal(loaded, fitted.probabilities(texts))
-    assert list(loaded.argmax(1)) == list(np.flatnonzero(loaded[0])) == seen

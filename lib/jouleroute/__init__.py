@@ -11,13 +11,24 @@ from typing import TYPE_CHECKING, Any
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
+    from jouleroute.classifier import EarlyExitClassifier
     from jouleroute.exits.gates import Gate, replay
     from jouleroute.pipeline import run_study
     from jouleroute.routing.router import Decision, Router
     from jouleroute.study.run import Run
 
-__all__ = ["Decision", "Gate", "JouleRouteError", "Router", "Run", "replay", "run_study"]
+__all__ = [
+    "Decision",
+    "EarlyExitClassifier",
+    "Gate",
+    "JouleRouteError",
+    "Router",
+    "Run",
+    "replay",
+    "run_study",
+]
 _HOMES = {
+    "EarlyExitClassifier": "classifier",
     "Decision": "routing.router",
     "Router": "routing.router",
     "Gate": "exits.gates",

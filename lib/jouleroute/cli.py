@@ -11,9 +11,9 @@ import sys
 import traceback
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
+    from jouleroute.data.columns import Wanted
     from jouleroute.routing.router import Router
 
 # The exit statuses of `audit`, so that a scheduled job never takes an error for a verdict.
@@ -30,14 +31,15 @@ SETTING_FLAGS = {
     "data": ("FILE", "your own table, file of lines, or Hub data set"),
     "model": ("ID_OR_FOLDER", "a plain or fine-tuned model, or a peft adapter"),
     "test_data": ("FILE", "your own test split"),
-    "text_column": ("C", "the column of texts"),
+    "text_column": ("C", "the column of texts; repeat it to join several"),
     "pair_column": ("C", "the column with the second text of a pair, or `none`"),
     "label_column": ("C", "the column of labels, or `none`"),
-    "group_column": ("C", "rows that share this column go to one split, and count as one"),
+    "group_column": ("C", "rows that share this column stay together, and count as one"),
     "label_map": ("A=B,...", "rename a fine-tuned model's labels: LABEL_0=refund,LABEL_1=other"),
     "encoding": ("NAME", "the file's encoding, where it cannot be told"),
     "tolerance": ("SHARE", "the share of answers that may differ from full depth (default 0.02)"),
 }
+OTHER_COLUMNS = ("label", "pair", "group")
 AddArgument = Callable[..., Any]
 
 
@@ -102,10 +104,12 @@ def parser() -> argparse.ArgumentParser:
     add = command(route)
     add("router", metavar="ROUTER", type=Path, help="a saved or an exported router")
     add("file", nargs="?", metavar="FILE", help="a table, or lines (default: standard input)")
+    add("--out", metavar="TABLE", type=Path, help="write FILE's rows with their answers")
     add("--probabilities", action="store_true", help="add each class's probability")
     add("--threshold", type=float, metavar="T", help="0 is full depth on an entropy gate")
     add("--tolerance", type=float, metavar="SHARE", help="use the threshold certified for this")
     add("--battery", type=float, metavar="LEVEL", help="from 1 (full) to 0: raises the threshold")
+    add("--max-error", type=float, metavar="SHARE", help="give no label when unsure")
     _add_loading_flags(add)
     _add_input_flags(add)
 
@@ -116,8 +120,8 @@ def parser() -> argparse.ArgumentParser:
     add("--tolerance", type=float, metavar="SHARE", help="use the threshold certified for this")
     add("--data", metavar="FILE", help="texts to certify the file on (default: the run's, in int8)")
     add("--model", metavar="FOLDER", help="where the backbone is, if it has moved")
-    add("--group-column", metavar="C", help="rows of --data that share this column count as one")
-    _add_input_flags(add)
+    add("--max-error", type=float, metavar="SHARE", help="add the output `answered`")
+    _add_input_flags(add, to_count=True)
 
     add = command(audit)
     add("router", metavar="ROUTER", type=Path, help="a saved or an exported router")
@@ -125,9 +129,9 @@ def parser() -> argparse.ArgumentParser:
     add("--save", metavar="DIR", type=Path, help="write a router certified on these texts")
     add("--tolerance", type=float, metavar="SHARE", help="default: the certificate's")
     add("--reference", metavar="ROUTER", help="compare with this float32 router's full depth")
-    add("--group-column", metavar="C", help="rows that share this column count as one")
+    add("--max-error", type=float, metavar="SHARE", help="test this bound against the labels")
     _add_loading_flags(add)
-    _add_input_flags(add)
+    _add_input_flags(add, to_count=True)
 
     add = command(bench)
     add("run", metavar="RUN", type=Path)
@@ -145,6 +149,8 @@ def run(arguments: Namespace) -> None:
     from jouleroute.pipeline import run_study
     from jouleroute.study import settings
 
+    if len(arguments.text_column or ()) == 1:
+        (arguments.text_column,) = arguments.text_column
     given = [(name, getattr(arguments, name)) for name in SETTING_FLAGS]
     pairs = [pair for pair in given if pair[1] is not None] + (arguments.p or [])
     changes = {name: settings.parse(name, value) for name, value in pairs}
@@ -166,15 +172,12 @@ def run(arguments: Namespace) -> None:
 def preview(arguments: Namespace) -> None:
     """Show as JSON how a run would read and split a table. It needs no model."""
     from jouleroute.data import own, usable
-    from jouleroute.data.columns import Wanted
     from jouleroute.study import settings
 
     if bool(arguments.file) == bool(arguments.data):
         raise JouleRouteError("Give one file to preview, as FILE or as --data FILE.")
-    columns = arguments.text_column, arguments.label_column, arguments.pair_column
-    wanted = Wanted(*columns, group=arguments.group_column)
     data = arguments.file or arguments.data
-    read = usable.read(data, arguments.test_data, wanted, arguments.encoding)
+    read = usable.read(data, arguments.test_data, _wanted(arguments), arguments.encoding)
     label_map = settings.parse("label_map", arguments.label_map) if arguments.label_map else {}
     shown = own.preview(read, label_map)
     print(json.dumps(shown, indent=1, ensure_ascii=sys.stdout.encoding != "utf-8"))
@@ -209,59 +212,74 @@ def compare(arguments: Namespace) -> None:
 
 def route(arguments: Namespace) -> None:
     """Classify each row or line, and print a JSON line for it: label, layer, confidence."""
-    from jouleroute.data import incoming
+    from jouleroute.data import incoming, outgoing
+    from jouleroute.routing.answering import Answering
     from jouleroute.routing.router import TEXTS_AT_ONCE
 
+    source, out = _source(arguments.file), arguments.out and arguments.out.expanduser()
+    if out:
+        outgoing.require_writable(out, source)
     router = _load_router(arguments)
-    gate = {name: getattr(arguments, name) for name in ("threshold", "tolerance", "battery")}
-    router([], **gate)  # a bad gate is refused before any input is awaited
-    for texts in incoming.batches(size=TEXTS_AT_ONCE, **_input(arguments.file, arguments, router)):
-        answers = router.answers(texts, **gate)
-        for decision, shares in zip(router.decisions(answers), answers.probabilities.astype("f4")):
-            line = decision._asdict()
-            if arguments.probabilities:
-                line["probabilities"] = dict(zip(router.classes, shares.tolist()))
-            print(json.dumps(line))
-        sys.stdout.flush()
+    options = (arguments.threshold, arguments.tolerance, arguments.battery, arguments.max_error)
+    gate, abstains = router.gate_for(*options), bool(arguments.max_error or router.max_error)
+    answering = Answering(router, gate, abstains, arguments.probabilities)
+    wanted = replace(_wanted(arguments, router), label="none", group="none")
+    if out:
+        replaced = ", in place of earlier ones" * out.exists()
+        records = answering.write(out, incoming.read(source, wanted, arguments.encoding))
+        print(f"Wrote {len(records):,} answers to {out}{replaced}.", file=sys.stderr)
+        parts: Iterable[list[Any]] = [] if sys.stdout.isatty() else [records]
+    else:
+        texts = incoming.batches(source, TEXTS_AT_ONCE, wanted, arguments.encoding)
+        parts = map(answering.records, texts)
+    for records in parts:
+        print("".join(f"{json.dumps(record)}\n" for record in records), end="", flush=True)
 
 
 def export(arguments: Namespace) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
     from jouleroute.data import incoming
     from jouleroute.files import read_json
-    from jouleroute.routing import certifying, saved
+    from jouleroute.routing import saved
     from jouleroute.routing.router import Router
-    from jouleroute.study.certifying_rows import certifying_texts
+    from jouleroute.study.certifying_rows import certifying_rows
 
-    columns = (arguments.text_column, arguments.pair_column, arguments.group_column)
-    if not arguments.data and (any(columns) or arguments.encoding):
+    described = [getattr(arguments, f"{role}_column") for role in ("text", *OTHER_COLUMNS)]
+    if not arguments.data and (any(described) or arguments.encoding):
         raise JouleRouteError("The columns and the encoding describe --data, which was not given.")
-    router, texts = Router.load(arguments.router, arguments.model, device="cpu"), None
-    folder = arguments.folder.expanduser()
+    router = Router.load(arguments.router, arguments.model, device="cpu")
+    abstains = arguments.max_error is not None
+    folder, texts, labels, groups = arguments.folder.expanduser(), None, None, None
     if arguments.data:
-        source = _input(arguments.data, arguments, router)
-        texts, groups = incoming.read_all(group_column=arguments.group_column, **source)
-        if groups is not None:
-            texts = certifying.distinct(router, texts, groups)
+        wanted = _wanted(arguments, router)
+        wanted = wanted if abstains or wanted.label else replace(wanted, label="none")
+        _, texts, labels, groups = incoming.read(
+            _source(arguments.data), wanted, arguments.encoding
+        )
     elif arguments.precision == "int8" and router.guarantee:
-        texts = certifying_texts(arguments.router)
-    router.export(folder, arguments.precision, texts, tolerance=arguments.tolerance)
+        texts, labels = certifying_rows(arguments.router, for_errors=abstains)
+    terms = {"tolerance": arguments.tolerance, "max_error": arguments.max_error}
+    router.export(folder, arguments.precision, texts, labels=labels, groups=groups, **terms)
     config = read_json(folder / saved.EXPORT)
     shown = {key: config[key] for key in ("gate", "threshold", "certified", "certificate")}
     print(json.dumps({"folder": str(arguments.folder), "precision": arguments.precision} | shown))
 
 
 def audit(arguments: Namespace) -> int:
-    """Test a router's certificate on new texts. Exits 1 if it is refuted, and 2 on an error."""
+    """Test and score a router on new texts. Exits 1 if it is refuted, and 2 on an error."""
     from jouleroute.data import incoming
     from jouleroute.routing.router import Router
 
     router = _load_router(arguments)
-    source = _input(arguments.file, arguments, router)
-    texts, groups = incoming.read_all(group_column=arguments.group_column, **source)
-    reference = Router.load(arguments.reference) if arguments.reference else None
+    rows = incoming.read(_source(arguments.file), _wanted(arguments, router), arguments.encoding)
     result = router.audit(
-        texts, arguments.save, tolerance=arguments.tolerance, reference=reference, groups=groups
+        rows.texts,
+        arguments.save,
+        tolerance=arguments.tolerance,
+        reference=Router.load(arguments.reference) if arguments.reference else None,
+        groups=rows.groups,
+        labels=rows.labels,
+        max_error=arguments.max_error,
     )
     print(json.dumps(asdict(result)))
     return REFUTED if result.holds is False else 0
@@ -305,7 +323,8 @@ def doctor(arguments: Namespace) -> None:
 def _add_setting_flags(add: AddArgument, without: Sequence[str] = ()) -> None:
     for name, (value, meaning) in SETTING_FLAGS.items():
         if name not in without:
-            add(f"--{name.replace('_', '-')}", metavar=value, help=meaning)
+            action = "append" if name == "text_column" else "store"
+            add(f"--{name.replace('_', '-')}", action=action, metavar=value, help=meaning)
 
 
 def _add_loading_flags(add: AddArgument) -> None:
@@ -321,18 +340,24 @@ def _load_router(arguments: Namespace) -> "Router":
     return Router.load(arguments.router, arguments.model, **options)
 
 
-def _add_input_flags(add: AddArgument) -> None:
-    add("--text-column", metavar="C", help="the column of texts")
-    add("--pair-column", metavar="C", help="the column with the second text of a pair, or `none`")
-    add("--encoding", metavar="NAME", help="the input's encoding, where it cannot be told")
+def _add_input_flags(add: AddArgument, to_count: bool = False) -> None:
+    names = {"text_column", "pair_column", "encoding"}
+    names |= {"label_column", "group_column"} if to_count else set()
+    _add_setting_flags(add, without=[name for name in SETTING_FLAGS if name not in names])
 
 
-def _input(file: str | None, arguments: Namespace, router: "Router") -> dict[str, Any]:
-    """The keyword arguments with which `data.incoming` reads `file` for this router."""
-    flags = {name: getattr(arguments, name) for name in ("text_column", "pair_column", "encoding")}
-    if router.pairs is False:  # a column that is named like a pair's is then just another column
-        flags["pair_column"] = flags["pair_column"] or "none"
-    return {"source": sys.stdin.buffer if file in (None, "-") else file, **flags}
+def _source(file: str | None) -> Any:
+    return sys.stdin.buffer if file in (None, "-") else file
+
+
+def _wanted(arguments: Namespace, router: "Router | None" = None) -> "Wanted":
+    """The columns that the flags name, and those that the router remembers."""
+    from jouleroute.data.columns import Wanted
+
+    named = {role: getattr(arguments, f"{role}_column", None) for role in OTHER_COLUMNS}
+    if router and router.pairs is False:  # a column that is named like a pair's is just another
+        named["pair"] = named["pair"] or "none"
+    return Wanted.of(arguments.text_column, **named, remembered=(router and router.columns) or {})
 
 
 def _show_warning_once(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:

@@ -2,9 +2,13 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from typing import overload
 
+from jouleroute.errors import JouleRouteError
+
 Text = str | tuple[str, str]
+_OF_TABLES = ("columns", "column_names")  # pandas and Polars; Arrow and datasets
 # JSON can hold half of an emoji that an export cut in two, and tokenizers refuse such a text.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -34,6 +38,27 @@ def clean(text: Text) -> Text:
         return clean(first), clean(second)
     text = text.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip()
     return text if text.isascii() else plain(text)
+
+
+def cleaned(texts: Iterable[Text], pairs: bool | None = None) -> Iterator[Text]:
+    """Each text, clean. Anything else is refused, as is the kind that `pairs` rules out."""
+    if isinstance(texts, str):
+        raise JouleRouteError("Give a list of texts, even for one: router([text]).")
+    if isinstance(texts, Mapping) or any(hasattr(texts, name) for name in _OF_TABLES):
+        raise JouleRouteError(
+            f"Give one column of the {type(texts).__name__}, as in router(table['text']). "
+            "For pairs, zip two columns."
+        )
+    for number, text in enumerate(texts, 1):
+        paired = isinstance(text, tuple | list) and len(text) == 2
+        for part in text if paired else [text]:
+            if not isinstance(part, str):
+                raise JouleRouteError(f"Text {number} is {type(part).__name__}, not a string.")
+        if pairs is not None and paired != pairs:
+            wanted = "pairs of texts (--pair-column)" if pairs else "single texts"
+            found = "a pair" if paired else "a single text"
+            raise JouleRouteError(f"This router takes {wanted}, and text {number} is {found}.")
+        yield clean(text)
 
 
 def plain(text: str) -> str:

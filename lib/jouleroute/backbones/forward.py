@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -60,8 +60,7 @@ class Backbone(ABC):
 
     def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
         """For each input, whether the model knows none of its tokens, a prompt's aside."""
-        own = ([] if row.empty else row.ids[slice(*row.span)] for row in inputs)
-        return np.array([self.meaningless.issuperset(ids) for ids in own], bool)
+        return np.array([row.empty or self.meaningless.issuperset(row.own) for row in inputs], bool)
 
 
 def window_tokens(chunk_tokens: int) -> int:
@@ -80,13 +79,17 @@ class Live:
         self.lengths = np.array([len(tokens.ids) for tokens in ordered])
         self.shared = np.array([tokens.shared for tokens in ordered])
         self.spans = np.array([tokens.span for tokens in ordered])
+
+    @cached_property
+    def hidden(self) -> Tensor:
+        """(tokens and any filler, width). An input that leaves at head 0 is never embedded."""
+        ordered = [self.inputs[row] for row in self.rows]
         self._cut_chunks()
         if any(tokens.types for tokens in ordered):
             types = self._packed(tokens.types or [0] * len(tokens.ids) for tokens in ordered)
             for chunk, place in zip(self.chunks, self._places):
                 chunk.types = types[place]
-        ids = self._packed(tokens.ids for tokens in ordered)
-        self.hidden = self._by_chunk(backbone.embed, ids)  # (tokens and any filler, width)
+        return self._by_chunk(self.backbone.embed, self._packed(row.ids for row in ordered))
 
     def walk(self, layers: Iterable[int]) -> Iterator[int]:
         """Run the blocks in order, and pause after each of these layers, counted from 1."""
@@ -117,11 +120,13 @@ class Live:
         """Drop the rows that have exited, and refill the chunks from those that stay."""
         if staying.all():
             return
-        were_at = self._slots[np.repeat(staying, self.lengths)]
+        tokens = np.repeat(staying, self.lengths)
         self.rows, self.lengths = self.rows[staying], self.lengths[staying]
         self.shared, self.spans = self.shared[staying], self.spans[staying]
-        self._cut_chunks()
-        self.hidden = self.hidden.index_select(0, self._laid_out(were_at))
+        if "hidden" in vars(self):
+            were_at = self._slots[tokens]
+            self._cut_chunks()
+            self.hidden = self.hidden.index_select(0, self._laid_out(were_at))
 
     def _pooled(self, pooling: str) -> Tensor:
         if pooling == "unit":

@@ -29,6 +29,11 @@ class Tokens:
     types: list[int] | None = None  # None where every token has type 0, as in a single text
     empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
 
+    @property
+    def own(self) -> list[int]:
+        """The ids without any prompt's."""
+        return self.ids[slice(*self.span)]
+
 
 @dataclass(frozen=True)
 class Shortener:

@@ -24,6 +24,7 @@ from jouleroute.errors import JouleRouteError
 LARGEST_WEIGHT = 63
 _LEAST_GELU = -0.17
 _RUNTIMES_OWN = ("FastGelu", "FusedMatMul", "Gelu", "MatMulIntegerToFloat")  # not in the standard
+_DOMAINS = dict.fromkeys(_RUNTIMES_OWN, "com.microsoft") | {"LabelEncoder": "ai.onnx.ml"}
 
 
 class Value:
@@ -172,6 +173,7 @@ class Graph:
         self.model = onnx.ModelProto(ir_version=8, producer_name="jouleroute")
         self.model.opset_import.add(domain="", version=17)
         self.model.opset_import.add(domain="com.microsoft", version=1)
+        self.model.opset_import.add(domain="ai.onnx.ml", version=2)
         self.model.graph.name = "router"
         self._scope, self._names = self.model.graph, map(str, count())
 
@@ -198,10 +200,8 @@ class Graph:
     def several(self, outputs: int, operator: str, *inputs: Any, **attributes: Any) -> list[Value]:
         given = [(x if isinstance(x, Value) else self.constant(x)).name for x in inputs]
         names = [self._name() for _ in range(outputs)]
-        domain = "com.microsoft" if operator in _RUNTIMES_OWN else None
-        self._scope.node.append(
-            helper.make_node(operator, given, names, domain=domain, **attributes)
-        )
+        node = helper.make_node(operator, given, names, domain=_DOMAINS.get(operator), **attributes)
+        self._scope.node.append(node)
         return [Value(self, name) for name in names]
 
     def choose(

@@ -19,8 +19,8 @@ _TAG = re.compile(r"__\w+__\S+|[^\W\d]+:\w+|\[\w+\]|^\d+(?=\t)")
 
 def check(table: Table, wanted: Wanted, found: Columns) -> None:
     """Refuse a reading that is surely wrong, and warn of one that may be."""
-    unused = [i for i in range(len(table.names)) if i not in found]
-    texts = table.texts(found.text)
+    unused = [i for i in range(len(table.names)) if i not in (*found, *found.more_text)]
+    texts = found.first_texts(table)
     labels = [] if found.label is None else table.texts(found.label)
     messages = [
         not wanted.text and _other_text_column(table, wanted, found.text, unused),
@@ -104,15 +104,16 @@ def _mean_words(values: Sequence[Any]) -> float:
 
 def join_spilled_cells(table: Table, found: Columns) -> Table:
     """Put back together each text that was split at its commas into columns with no name."""
-    for text in (found.text, found.pair):
-        if text is not None and not table.unnamed(text):
+    for text in found.of_text:
+        if not table.unnamed(text):
             table = _join_onto(table, text, found)
     return table
 
 
 def _join_onto(table: Table, text: int, found: Columns) -> Table:
     following = range(text + 1, len(table.names))
-    extra = set(takewhile(lambda i: table.unnamed(i) and i not in found, following))
+    used = (*found, *found.more_text)
+    extra = set(takewhile(lambda i: table.unnamed(i) and i not in used, following))
     rests: dict[int, list[str]] = {}
     for position in sorted(extra):
         for row, value in enumerate(table.column(position)):

@@ -3,10 +3,10 @@
 import re
 import statistics
 import unicodedata
-from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, dropwhile, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jouleroute.data import limits
 from jouleroute.data.table import Table, folded, listed
@@ -30,7 +30,8 @@ class Wanted:
     """The user's choice of columns: each a name, a number from 1, or None to find it.
 
     With `every_row`, empty rows and repeats of the header are kept, so that answers line up.
-    A column of groups is never guessed.
+    A column of groups is never guessed. The columns in `more_text` are joined to the text's.
+    `remembered` holds a router's own columns, as in `Task.columns`, which come before any guess.
     """
 
     text: str | None = None
@@ -38,6 +39,33 @@ class Wanted:
     pair: str | None = None
     every_row: bool = False
     group: str | None = None
+    more_text: Sequence[str] = ()
+    remembered: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, text: str | Sequence[str] | None, **others: Any) -> "Wanted":
+        """`text` names one column, or several to join."""
+        names = [text] if isinstance(text, str) else list(text or [])
+        return cls(names[0] if names else None, more_text=names[1:], **others)
+
+    def settled(self, table: Table) -> "Wanted":
+        """With each remembered column that the table has, where the user has named none."""
+        titles = {folded(table.title(i)) for i in range(len(table.names))}
+        changes: dict[str, Any] = {
+            role: name
+            for role in ("pair", "label", "group")
+            if not getattr(self, role) and folded(name := self.remembered.get(role) or "") in titles
+        }
+        texts = [] if self.text else self.remembered.get("text", [])
+        missing = [name for name in texts if folded(name) not in titles]
+        if missing and missing != texts:
+            raise JouleRouteError(
+                f"The router reads {listed(texts)} as one text, and there is no {listed(missing)}. "
+                f"{_how(table, 'text')}"
+            )
+        if texts and not missing:
+            changes |= {"text": texts[0], "more_text": texts[1:]}
+        return replace(self, **changes)
 
     @property
     def no_labels(self) -> bool:
@@ -51,6 +79,10 @@ class Wanted:
         asked = getattr(self, role)
         if asked and not asked.isdecimal() and not self.without(role):
             return EXACT if folded(name) == folded(asked) else 0
+        if known := self.remembered.get(role):
+            names = map(folded, known if role == "text" else [known])
+            if folded(name) in names and not name.isdecimal():  # a number stood for no header
+                return EXACT
         words = _words(name) if len(name) <= 200 else []
         stem = words[:-1] if role == "text" and words[-1:] in (["1"], ["a"]) else words
         if not 1 <= len(stem) <= 3 or stem[-1] not in {role, *OTHER_NAMES.get(role, ())}:
@@ -65,9 +97,20 @@ class Columns(NamedTuple):
     pair: int | None
     label: int | None
     group: int | None
+    more_text: tuple[int, ...] = ()
+
+    @property
+    def of_text(self) -> list[int]:
+        """Every column that the model reads."""
+        return [self.text, *self.more_text, *([] if self.pair is None else [self.pair])]
+
+    def first_texts(self, table: Table) -> list[str]:
+        """The text's columns, joined by a space. A blank cell is skipped."""
+        cells = zip(*map(table.texts, (self.text, *self.more_text)))
+        return [" ".join(filter(None, row)) for row in cells]
 
     def texts(self, table: Table) -> list[Text]:
-        first = table.texts(self.text)
+        first = self.first_texts(table)
         return list(first if self.pair is None else zip(first, table.texts(self.pair)))
 
 
@@ -120,20 +163,22 @@ def from_rows(sheet: Iterable[list[str]], wanted: Wanted) -> Table:
 def find(table: Table, wanted: Wanted) -> Columns:
     if not table.names:
         raise JouleRouteError("It has no rows.")
+    wanted = wanted.settled(table)
+    more = tuple(_position(table, name) for name in wanted.more_text)
     pair = _named(table, wanted, "pair") if wanted.pair else None
     group = _named(table, wanted, "group") if wanted.group else None
     text = _named(table, wanted, "text", besides=[pair])
-    label = _named(table, wanted, "label", besides=[pair, None if wanted.label else group])
+    label = _named(table, wanted, "label", besides=[pair, *more, None if wanted.label else group])
     if text is None:
         others = _others(table, pair, label, group)
         others = [i for i in others if wanted.fit("label", table.names[i]) < EXACT]
         if len(others) != 1:
             raise JouleRouteError(f"Cannot tell which column holds the text. {_how(table, 'text')}")
         text = others[0]
-    if not wanted.pair and Wanted().fit("text", table.names[text]):
+    if not (wanted.pair or more) and Wanted().fit("text", table.names[text]):
         pair = next((i for i in _partners(table, text) if i != label), None)
     if label is None and not wanted.no_labels:
-        others = _others(table, text, pair, group)
+        others = _others(table, text, pair, group, *more)
         likely = [i for i in others if repeats(table.column(i))]
         if likely and len(others) > 1:
             raise JouleRouteError(
@@ -141,10 +186,17 @@ def find(table: Table, wanted: Wanted) -> Columns:
                 "With a fine-tuned --model, --label-column none does without labels."
             )
         label = likely[0] if likely else None
-    if text in (label, pair) or (label is not None and label in (pair, group)):
+    used = [i for i in (text, *more, pair, label) if i is not None]
+    if len(set(used)) < len(used) or (label is not None and label == group):
         raise JouleRouteError(f"One column is given two roles. {_how(table, 'text')}")
     labelled = label is not None and any(table.texts(label))
-    return Columns(text, pair, label if labelled else None, group)
+    return Columns(text, pair, label if labelled else None, group, more)
+
+
+def _position(table: Table, name: str) -> int:
+    found = _named(table, Wanted(name), "text")
+    assert found is not None
+    return found
 
 
 def repeats(values: Iterable[object]) -> bool:
@@ -169,7 +221,8 @@ def _named(table: Table, wanted: Wanted, role: str, besides: Container[object] =
         raise JouleRouteError(
             f"The {role} could be in any of {listed(table.names[i] for i in best)}. "
             f"Choose with --{role}-column, by name or by number from 1."
-            + (" If they are a pair, name the second with --pair-column." if role == "text" else "")
+            + " Repeat it to join them, or name the second of a pair with --pair-column."
+            * (role == "text")
         )
     return best[0] if best else None
 

@@ -81,7 +81,7 @@ def _table(lines: list[str], separator: str, width: int, wanted: Wanted) -> Tabl
     named = max((i for i, name in enumerate(header, 1) if name), default=width)
     table = replace(from_rows(rows(), wanted), separator=separator)
     # Extra cells can be given back to a text in the last column. Elsewhere they displace others.
-    if overlong and not (header and named - 1 in find(table, wanted)[:2]):
+    if overlong and not (header and named - 1 in find(table, wanted).of_text):
         number, cells = overlong[0]
         raise JouleRouteError(
             f"Line {number:,} has {cells} cells, and the table has {named} columns. "

@@ -63,10 +63,16 @@ def from_frame(frame: Any) -> Table:
     return Table([as_text(name) for name in names], column)
 
 
-def from_file(source: str | Path, wanted: Wanted, encoding: str | None) -> Table:
-    path, part = Path(source).expanduser(), None
+def split_name(source: str | Path) -> tuple[Path, str | None]:
+    """The file, and the sheet or the archive's member that follows a colon."""
+    path = Path(source).expanduser()
     if not path.exists() and (named := re.fullmatch(r"(?i)(.+?\.(?:xls[xm]|zip)):(.+)", str(path))):
-        path, part = Path(named[1]), named[2]
+        return Path(named[1]), named[2]
+    return path, None
+
+
+def from_file(source: str | Path, wanted: Wanted, encoding: str | None) -> Table:
+    path, part = split_name(source)
     try:
         if path.is_dir():
             return _from_folder(path, encoding)

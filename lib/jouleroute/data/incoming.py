@@ -3,42 +3,73 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from jouleroute.data import checks, columns, formats, lines
+from jouleroute.data.columns import Wanted
 from jouleroute.data.table import Table, about
+from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text, clean
 
+Source = str | Path | BinaryIO
 # Unlike prose, a header has no space after its commas.
 _LIKE_A_HEADER = re.compile(r"(?i)text|[\w ]{0,30}([,;|\t][^\W\d][\w ]{0,30})+")
 
 
+class Incoming(NamedTuple):
+    """A table as it was read, and for each of its rows the text, and any label and group."""
+
+    table: Table
+    texts: list[Text]
+    labels: list[str] | None = None
+    groups: list[str] | None = None
+
+
 def batches(
-    source: str | Path | BinaryIO,
-    size: int,
-    *,
-    text_column: str | None = None,
-    pair_column: str | None = None,
-    encoding: str | None = None,
+    source: Source, size: int, wanted: Wanted, encoding: str | None = None
 ) -> Iterator[list[Text]]:
     """Yield clean texts, empty ones included, in lists of at most `size`.
 
     A table is read whole. Lines are not, so they may be endless or slow to come.
     """
-    wanted = columns.Wanted(text_column, "none", pair_column, every_row=True)
-    named = text_column or (pair_column and not wanted.without("pair"))
+    for part in _parts(source, size, replace(wanted, label="none"), encoding):
+        texts = part.texts if isinstance(part, Incoming) else part
+        yield from (texts[start : start + size] for start in range(0, len(texts), size))
+
+
+def read(source: Source, wanted: Wanted, encoding: str | None = None) -> Incoming:
+    """All of a table, or of some lines, which become a table of one column."""
+    texts: list[Text] = []
+    for part in _parts(source, 1000, wanted, encoding):
+        if isinstance(part, Incoming):
+            return part
+        texts += part
+    return Incoming(Table(["text"], lambda _: texts), texts)
+
+
+def _parts(
+    source: Source, size: int, wanted: Wanted, encoding: str | None
+) -> Iterator[Incoming | list[Text]]:
+    """One whole table, or else batches of lines."""
+    named = any(
+        getattr(wanted, role) and not wanted.without(role)
+        for role in ("text", "pair", "label", "group")
+    )
+    # While the file is parsed, no column is guessed to be the label.
+    parsed = replace(wanted, label=wanted.label or "none", every_row=True)
     path = Path(source).expanduser() if isinstance(source, str | Path) else None
     with about(path or "The input"):
-        if named or (path and (path.is_dir() or not path.exists())):  # It may name a sheet.
-            yield from _rows(_table(source, wanted, encoding), wanted, size)
+        if path and (named or path.is_dir() or not path.exists()):  # It may name a sheet.
+            yield _rows(formats.from_file(path, parsed, encoding), wanted)
             return
         with path.open("rb") if path else nullcontext(cast(BinaryIO, source)) as file:
             head, path = lines.first_chunk(file), path or Path("input")
-            if formats.is_table(head, path, wanted, encoding):
+            if named or formats.is_table(head, path, parsed, encoding):
                 data = formats.read_within_limit(file, head)
-                yield from _rows(formats.from_bytes(data, path, wanted, encoding), wanted, size)
+                yield _rows(formats.from_bytes(data, path, parsed, encoding), wanted)
                 return
             for number, batch in enumerate(lines.batches(file, size, encoding, head)):
                 if number == 0 and _LIKE_A_HEADER.fullmatch(batch[0].replace('"', "")):
@@ -50,34 +81,33 @@ def batches(
                 yield [clean(line) for line in batch]
 
 
-def read_all(
-    source: str | Path | BinaryIO, group_column: str | None = None, **options: Any
-) -> tuple[list[Text], list[str] | None]:
-    """Every text that `batches` gives, and each row's cell in `group_column`, if that is named."""
-    if not group_column:
-        return [text for batch in batches(source, 1000, **options) for text in batch], None
-    text, pair, encoding = map(options.get, ("text_column", "pair_column", "encoding"))
-    wanted = columns.Wanted(text, "none", pair, every_row=True, group=group_column)
-    with about(source if isinstance(source, str | Path) else "The input"):
-        table = _table(source, wanted, encoding)
-        found = columns.find(table, wanted)
-        texts = _texts(table, wanted, found)
-        return texts, [""] * len(texts) if found.group is None else table.texts(found.group)
+def _rows(table: Table, wanted: Wanted) -> Incoming:
+    if not table.names:
+        return Incoming(table, [])
+    wanted = wanted.settled(table)
+    known = replace(wanted, label=wanted.label or "none", every_row=True)
+    found = columns.find(table, known)
+    mended = checks.join_spilled_cells(table, found)
+    if texts := found.texts(mended):
+        checks.check(mended, known, found)
+    labels, groups = (None if i is None else table.texts(i) for i in (found.label, found.group))
+    return Incoming(
+        table, texts, labels if wanted.label else _named_as_labels(table, found), groups
+    )
 
 
-def _table(source: str | Path | BinaryIO, wanted: columns.Wanted, encoding: str | None) -> Table:
-    if isinstance(source, str | Path):
-        return formats.from_file(source, wanted, encoding)
-    return formats.from_bytes(formats.read_within_limit(source), Path("input"), wanted, encoding)
-
-
-def _rows(table: Table, wanted: columns.Wanted, size: int) -> Iterator[list[Text]]:
-    texts = _texts(table, wanted, columns.find(table, wanted)) if table.names else []
-    yield from (texts[start : start + size] for start in range(0, len(texts), size))
-
-
-def _texts(table: Table, wanted: columns.Wanted, found: columns.Columns) -> list[Text]:
-    table = checks.join_spilled_cells(table, found)
-    if texts := found.texts(table):
-        checks.check(table, wanted, found)
-    return texts
+def _named_as_labels(table: Table, found: columns.Columns) -> list[str] | None:
+    """The cells of the one unused column that is named as labels are, if there is one."""
+    unused = [i for i in range(len(table.names)) if i not in (*found, *found.more_text)]
+    fits = {i: Wanted().fit("label", table.names[i]) for i in unused}
+    best = [i for i, fit in fits.items() if fit and fit == max(fits.values())]
+    with suppress(JouleRouteError):  # it holds lists, such as tags
+        if len(best) == 1 and any(cells := table.texts(best[0])):
+            if fits[best[0]] < columns.EXACT:
+                warnings.warn(
+                    f"The labels are read from {table.title(best[0])!r}. Name another column, or "
+                    "none, with --label-column.",
+                    stacklevel=2,
+                )
+            return cells
+    return None

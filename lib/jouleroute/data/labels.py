@@ -4,7 +4,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from jouleroute.data import limits
 from jouleroute.data.table import as_text, folded, listed
@@ -77,19 +77,8 @@ def match_model(
             f"Several of the model's outputs are called {listed(twice)}. "
             "Give each its own name in --label-map."
         )
-    alike = _by_key(classes)
-    matched = {}
-    for label in labels:
-        names = [label] if label in position else alike.get(_key(label), [])
-        if len(names) == 1:
-            matched[label] = position[names[0]]
-    if len(matched) == len(labels):
+    if len(matched := match(labels, classes, {})) == len(labels):
         return classes, matched
-    # Numbers are output positions only if they span them all: 1 and 2 could be counted from 1.
-    numbers = {label: int(_key(label)) for label in labels if _key(label).isdecimal()}
-    spanned = len(numbers) == len(labels) and {0, len(classes) - 1} <= set(numbers.values())
-    if spanned and max(numbers.values()) < len(classes) and not any(map(str.isdecimal, alike)):
-        return classes, numbers
     _refuse_several(sorted(labels))
     unmatched = sorted(labels.keys() - matched.keys())
     raise JouleRouteError(
@@ -97,6 +86,25 @@ def match_model(
         f"{listed(classes)}. Say which is which with --label-map MODEL_LABEL=YOUR_LABEL,... "
         "or ignore your labels with --label-column none."
     )
+
+
+def match(
+    labels: Collection[str], classes: list[str], renamed: Mapping[str, str]
+) -> dict[str, int]:
+    """The class of each label that has one: in any spelling, by `renamed`, or as its position."""
+    position = {name: i for i, name in enumerate(classes)}
+    position = {old: position[new] for old, new in renamed.items() if new in position} | position
+    alike, matched = _by_key(position), {}
+    for label in labels:
+        names = [label] if label in position else alike.get(_key(label), [])
+        if len({position[name] for name in names}) == 1:
+            matched[label] = position[names[0]]
+    # Numbers are output positions only if they span them all: 1 and 2 could be counted from 1.
+    numbers = {label: int(_key(label)) for label in labels if _key(label).isdecimal()}
+    spanned = len(numbers) == len(labels) and {0, len(classes) - 1} <= set(numbers.values())
+    if spanned and max(numbers.values()) < len(classes) and not any(map(str.isdecimal, alike)):
+        return numbers
+    return matched
 
 
 def _refuse_several(labels: list[str]) -> None:

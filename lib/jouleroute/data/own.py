@@ -78,8 +78,9 @@ def as_task(
         "rare_classes": _rare_classes(splits, classes),
     }
     names = {role: notes.get(f"{role}_column") for role in ("text", "pair", "label", "group")}
-    columns = names | {"text": [names["text"]]} if names["text"] else None
-    return Task(classes, splits, hashes, notes, columns=columns)
+    names["text"] = [names["text"]] if isinstance(names["text"], str) else names["text"]
+    names["renamed"] = {label: classes[i] for label, i in class_of.items() if label != classes[i]}
+    return Task(classes, splits, hashes, notes, columns=names if names["text"] else None)
 
 
 def preview(read: list[Usable], label_map: dict[str, str]) -> dict[str, Any]:
@@ -125,7 +126,13 @@ def describe(notes: Mapping[str, Any]) -> str:
     def columns(prefix: str) -> str:
         roles = {"text": "text", "pair": "second text", "label": "label", "group": "group"}
         names = {word: notes.get(f"{prefix}{role}_column") for role, word in roles.items()}
-        found = [f"{word} from column {name!r}" for word, name in names.items() if name]
+        found = [
+            f"{word} from column {name!r}"
+            if isinstance(name, str)
+            else f"{word} from columns {' and '.join(map(repr, name))}"
+            for word, name in names.items()
+            if name
+        ]
         return ", ".join(found) or "a text on each line"
 
     line = f"Read {notes['rows_read']:,} rows: {columns('')}."

@@ -56,5 +56,6 @@ class Task:
     notes: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # those that reading the rows raised
     # The names of the columns read: a list under "text", and one or None under "pair", "label" and
-    # "group". It is None for a benchmark, and for plain lines.
+    # "group". "renamed" gives the class of each label that is not a class's own name. It is None
+    # for a benchmark, and for plain lines.
     columns: dict[str, Any] | None = None

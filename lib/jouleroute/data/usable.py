@@ -29,7 +29,7 @@ class Usable:
     ids: list[int]
     texts: list[Text]
     labels: list[str] | None
-    columns: dict[str, str | None]
+    columns: dict[str, Any]  # a name or None for each role, or a list of those that are joined
     counts: dict[str, int]
     groups: list[str] | None = None
     encoding: str | None = None
@@ -96,7 +96,9 @@ def _read(
 def _usable(table: Table, wanted: Wanted) -> Usable:
     found = columns.find(table, wanted)
     table = checks.join_spilled_cells(table, found)
-    cells = {role: table.texts(i) for role, i in found._asdict().items() if i is not None}
+    positions = dict(zip(("text", "pair", "label", "group"), found[:4]))
+    cells = {role: table.texts(i) for role, i in positions.items() if i is not None}
+    cells["text"] = found.first_texts(table)
     for role, column in cells.items():
         limit = limits.MAX_LABEL_CHARACTERS if role == "label" else limits.MAX_TEXT_CHARACTERS
         for number, cell in enumerate(column, 1):
@@ -113,15 +115,18 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
         needed = "both a text and a label" if with_text else "a text. Check --text-column"
         raise JouleRouteError(f"No row has {needed}." if texts else "It has no rows.")
     checks.check(table, wanted, found)
+    names: dict[str, Any] = {
+        f"{role}_column": None if i is None or table.names == [""] else table.title(i)
+        for role, i in positions.items()
+        if role != "group" or i is not None
+    }
+    if found.more_text:
+        names["text_column"] = [table.title(i) for i in (found.text, *found.more_text)]
     return Usable(
         ids,
         [texts[i] for i in ids],
         [labels[i] for i in ids] if labels else None,
-        {
-            f"{role}_column": None if i is None or table.names == [""] else table.title(i)
-            for role, i in found._asdict().items()
-            if role != "group" or i is not None
-        },
+        names,
         {
             "rows_read": len(texts),
             "rows_above_header": table.skipped,

@@ -58,12 +58,18 @@ class ErrorBound:
         counts = (marks.sum(1).tolist() for marks in (answered, answered & wrong))
         return cls(answered.shape[1], [gate.threshold for gate in GATES], *counts)
 
-    def start(self, max_error: float) -> int:
-        """The position of the first threshold to test. It looks at no label."""
+    def steps(self, max_error: float) -> list[int]:
+        """The positions of the thresholds to test, in order. They depend on no label.
+
+        One is tested only if it may make more errors than the last, or else is the loosest. Any
+        other could end the walk on an error that the next would allow.
+        """
         require_share(max_error)
-        least, most = rows_needed(max_error), self.answered[-1]
-        wanted = max(least, FIRST_SHARE * most)
-        return int(np.searchsorted(self.answered, wanted))
+        allowed = np.array([allowed_disagreements(rows, max_error) for rows in self.answered])
+        tested = np.diff(allowed, prepend=-1) > 0
+        tested &= np.array(self.answered) >= FIRST_SHARE * self.answered[-1]
+        tested[-1] = allowed[-1] >= 0
+        return np.flatnonzero(tested).tolist()
 
     def threshold(self, max_error: float) -> float | None:
         """The loosest threshold before the first that fails its exact binomial test, if any.
@@ -71,7 +77,7 @@ class ErrorBound:
         With 95% confidence, at most `max_error` of the answers that it gives are wrong.
         """
         passed = None
-        for step in range(self.start(max_error), len(self.thresholds)):
+        for step in self.steps(max_error):
             if self.wrong[step] > allowed_disagreements(self.answered[step], max_error):
                 break
             passed = self.thresholds[step]
@@ -81,13 +87,13 @@ class ErrorBound:
         """The gate at `threshold`, or an error that says why there is none."""
         if (threshold := self.threshold(max_error)) is not None:
             return Gate("confidence", threshold)
-        if (step := self.start(max_error)) == len(self.thresholds):
+        if not (steps := self.steps(max_error)):
             cause = (
                 f"it takes {rows_needed(max_error):,} independent labelled rows that are all "
                 f"answered rightly, and there are {self.answered[-1]:,} to answer"
             )
         else:
-            answered, wrong = self.answered[step], self.wrong[step]
+            answered, wrong = self.answered[steps[0]], self.wrong[steps[0]]
             cause = (
                 f"of the {answered:,} surest of {self.rows:,} labelled rows, {wrong:,} were "
                 f"wrong, and the test allows {allowed_disagreements(answered, max_error):,}"

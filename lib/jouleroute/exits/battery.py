@@ -34,6 +34,7 @@ class Discharge:
 
 def discharge(
     outputs: Outputs,
+    gate: Gate,
     stream: np.ndarray,
     costs: np.ndarray,
     budget: float,
@@ -41,27 +42,28 @@ def discharge(
     empty: float,
 ) -> Discharge:
     """Answer the rows in `stream` with the first seed's heads until one cannot be paid for."""
-    history, spent, correct = [], 0.0, outputs.correct[0]
-    for row in stream:
+    # As lists: NumPy spends far longer on a call than one row's arithmetic takes.
+    entropies, correct = outputs.entropy[0].tolist(), outputs.correct[0].tolist()
+    history, spent, prices, shape = [], 0.0, costs.tolist(), gate.at(1).limits(len(costs)).tolist()
+    for row in stream.tolist():
         charge = max(1 - spent / budget, 0)
         tau = threshold_at(charge, full, empty)
-        opens = Gate("entropy", tau).opens(
-            outputs.prediction[0, row], outputs.confidence[0, row], outputs.entropy[0, row]
-        )
-        head = opens.argmax() if opens.any() else -1
-        if spent + costs[head] > budget * (1 + 1e-9):
+        head = next((i for i, doubt in enumerate(entropies[row]) if doubt < tau * shape[i]), -1)
+        if spent + prices[head] > budget * (1 + 1e-9):
             break
-        spent += costs[head]
-        history.append((charge, tau, correct[row, head]))
+        spent += prices[head]
+        history.append((charge, tau, correct[row][head]))
     charges, taus, right = np.array(history).reshape(-1, 3).T
     return Discharge(charges, taus, right.astype(bool), spent)
 
 
-def threshold_of_cost(outputs: Outputs, rows: np.ndarray, costs: np.ndarray, cost: float) -> float:
+def threshold_of_cost(
+    outputs: Outputs, gate: Gate, rows: np.ndarray, costs: np.ndarray, cost: float
+) -> float:
     """The fixed τ at which these rows cost `cost` each on average, by bisection."""
     low, high = 0.0, float(outputs.entropy.max()) + 1e-6
     for _ in range(30):
         middle = (low + high) / 2
-        dearer = costs[replay(outputs, Gate("entropy", middle)).head[0, rows]].mean() > cost
+        dearer = costs[replay(outputs, gate.at(middle)).head[0, rows]].mean() > cost
         low, high = (middle, high) if dearer else (low, middle)
     return high

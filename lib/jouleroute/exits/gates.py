@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -83,25 +83,46 @@ def scale_of(kind: str) -> Scale:
 
 @dataclass(frozen=True)
 class Gate:
-    """One of `RULES` at a threshold. No input leaves before head `earliest`, counted from 1."""
+    """One of `RULES` at a threshold. No input leaves before head `earliest`, counted from 1.
+
+    An entropy gate may have a `shape`: for each head, what its threshold is multiplied by.
+    """
 
     kind: str
     threshold: float
     earliest: int = 1
+    shape: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        scale_of(self.kind)
-        if not (math.isfinite(self.threshold) and self.threshold >= 0):
-            raise JouleRouteError(f"A threshold is a number from 0 up, not {self.threshold}.")
+        object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives a list
+        if scale_of(self.kind) != "entropy" and self.shape:
+            raise JouleRouteError(f"Only an entropy gate has a shape, and this is {self.kind}.")
+        for number in (self.threshold, *self.shape):
+            if not (math.isfinite(number) and number >= 0):
+                raise JouleRouteError(f"A threshold is a number from 0 up, not {number}.")
+
+    def at(self, threshold: float) -> "Gate":
+        return replace(self, threshold=float(threshold))
+
+    def limits(self, heads: int) -> np.ndarray:
+        """The threshold of each of the first heads."""
+        # float64 stops NumPy from rounding it to the float32 of what it is compared with.
+        return np.float64(self.threshold) * np.array(self.shape[:heads] or [1.0] * heads)
 
     def opens(
         self, prediction: np.ndarray, confidence: np.ndarray, entropy: np.ndarray
     ) -> np.ndarray:
         """Whether each head would let each input leave. Arrays are (..., heads so far)."""
-        signals = Signals(prediction, confidence, entropy)
-        # A float64 threshold stops NumPy from rounding it to the arrays' float32.
-        confident = RULES[self.kind].opens(signals, np.float64(self.threshold))
-        return confident & (np.arange(prediction.shape[-1]) >= self.earliest - 1)
+        signals, heads = Signals(prediction, confidence, entropy), prediction.shape[-1]
+        threshold = self.limits(heads) if self.shape else np.float64(self.threshold)
+        return RULES[self.kind].opens(signals, threshold) & (np.arange(heads) >= self.earliest - 1)
+
+    def require_heads(self, heads: int) -> None:
+        if self.shape and len(self.shape) != heads:
+            raise JouleRouteError(f"A shape for {len(self.shape)} heads cannot gate {heads}.")
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value != ()}
 
 
 FULL_DEPTH = Gate("entropy", 0.0)
@@ -144,6 +165,7 @@ class Exits:
 
 def replay(outputs: Outputs, gate: Gate) -> Exits:
     """Route recorded outputs. The last head must answer, however unsure it is."""
+    gate.require_heads(len(outputs.layers))
     opens = gate.opens(outputs.prediction, outputs.confidence, outputs.entropy)
     opens[..., -1] = True
     return Exits(outputs, opens.argmax(-1))

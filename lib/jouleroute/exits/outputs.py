@@ -31,8 +31,8 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
 class Outputs:
     """`prediction`, `confidence`, `entropy` and `nll` are (seeds, rows, heads).
 
-    `layers` gives the layer of each head, from 1; the last head is full depth. `labels` is -1, and
-    `nll` NaN, where a row is unlabelled. `tokens` is each row's length.
+    `layers` gives the layer of each head, from 1, or 0 for one that counts words. The last head is
+    full depth. `labels` is -1, and `nll` NaN, where a row is unlabelled. `tokens` is its length.
     """
 
     seeds: np.ndarray
@@ -89,6 +89,15 @@ class Outputs:
     def seed(self, index: int) -> "Outputs":
         """Only the seed at this position in `seeds`."""
         return replace(self, **{name: getattr(self, name)[index : index + 1] for name in _BY_SEED})
+
+    def take(self, rows: np.ndarray) -> "Outputs":
+        """Only these rows, given as positions or as a mask."""
+        by_row = {name: getattr(self, name)[rows] for name in _BY_ROW}
+        return replace(self, **by_row, **{name: getattr(self, name)[:, rows] for name in _BY_HEAD})
+
+    def only(self, heads: slice) -> "Outputs":
+        by_head = {name: getattr(self, name)[..., heads] for name in _BY_HEAD}
+        return replace(self, layers=self.layers[heads], **by_head)
 
     @property
     def depth(self) -> int:

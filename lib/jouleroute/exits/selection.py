@@ -55,7 +55,8 @@ def allowed_disagreements(rows: int, tolerance: float) -> int:
     """The most disagreements that pass the one-sided binomial test; -1 if none would."""
     if not 0 < tolerance < 1:
         raise JouleRouteError(f"A tolerance is a share between 0 and 1, not {tolerance}.")
-    return int((binom.cdf(np.arange(rows + 1), rows, tolerance) <= RISK).sum()) - 1
+    count = int(binom.ppf(RISK, rows, tolerance))  # the least whose chance is RISK or more
+    return count - int(binom.cdf(count, rows, tolerance) > RISK)
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,12 @@ class Certificate:
         thresholds: Sequence[float],
         reference: np.ndarray | None = None,
         guard: ClassGuard | None = None,
+        shape: Sequence[float] = (),
     ) -> "Certificate":
         """Replay the first seed. `reference` replaces its own full-depth predictions."""
         outputs = outputs.seed(0)
         reference = outputs.prediction[0, :, -1] if reference is None else reference
-        gates = [Gate(kind, threshold) for threshold in thresholds]
+        gates = [Gate(kind, threshold, shape=tuple(shape)) for threshold in thresholds]
         changed = np.array([replay(outputs, gate).prediction[0] != reference for gate in gates])
         return cls.of(gates, changed, reference, guard)
 
@@ -180,6 +182,7 @@ def least_tolerances(
     # Among many classes that mean hides one. A single changed answer says too little, though.
     worst = (shares * (counts > 1)).max(1) / CLASS_FACTOR
     # With one class on 99% of the rows, a head can look sure without reading the text.
-    prior = summarise(np.log([rows + 1.0] * 2))  # two heads, for a gate that compares them
-    blind = np.array([scale_of(g.kind) != "heads" and g.opens(*prior)[-1] for g in gates])
+    heads = len(gates[0].shape) or 2  # at least two, for a gate that compares them
+    prior = summarise(np.log([rows + 1.0] * heads))
+    blind = np.array([scale_of(g.kind) != "heads" and g.opens(*prior).any() for g in gates])
     return np.maximum(np.maximum(mean, worst), blind).round(6).tolist()

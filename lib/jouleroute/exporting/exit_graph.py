@@ -19,6 +19,7 @@ from jouleroute.backbones.loading import Model
 from jouleroute.backbones.tracing import Graph, Value
 from jouleroute.exits.gates import RULES, Gate
 from jouleroute.models.heads import Heads
+from jouleroute.models.words import PAIR, Words
 
 MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three
 # Softmax sums eight keys at a time. With a multiple of eight, more padding adds only zeros and a
@@ -57,6 +58,7 @@ class TracedRows:
     unreadable: Value | None = None  # (rows, 1) true where the model knows none of the tokens
     positions: Value | None = None  # (tokens,) only until the embeddings are made
     types: Value | None = None
+    of_words: Value | None = None  # (rows, classes) head 0's logits, where later heads add them
 
     @classmethod
     def pack(
@@ -113,6 +115,9 @@ class TracedRows:
             padding=self.padding.take(kept),
             back=self.back.take(tokens),
             unreadable=self.unreadable and self.unreadable.take(kept),
+            positions=self.positions and self.positions.take(tokens),
+            types=self.types and self.types.take(tokens),
+            of_words=self.of_words and self.of_words.take(kept),
         )
 
     def pool(self, packed: Value, pooling: str) -> Value:
@@ -126,6 +131,28 @@ class TracedRows:
         sums = g("Pad", g("CumSum", packed.cast("f8"), 0), [1, 0, 0, 0])
         totals = sums.take(self.starts + self.lengths) - sums.take(self.starts)
         return totals.cast("f4") / self.lengths.cast("f4").reshape(-1, 1)
+
+    def count_words(self, ids: Value, words: Words) -> Value:
+        """`words.logits`, from the real tokens' ids."""
+        g, others = self.graph, len(words.terms)
+        assert self.positions
+        before = g("Pad", ids, [1, -1])  # each token, with the pair that ends at it
+        keys = g("Concat", ids.reshape(-1, 1), ((before + 1) * PAIR + ids).reshape(-1, 1), axis=1)
+        table = {"keys_int64s": [-1, *words.terms.tolist()], "values_int64s": [0, *range(others)]}
+        terms = g("LabelEncoder", keys, default_int64=others, **table)
+        # A row's first token ends no pair. That one becomes a term of its own, worth nothing.
+        no_pair = g("Equal", self.positions.reshape(-1, 1), [-1, 0])
+        terms = g("Where", no_pair, others + 1, terms)
+        cells = (self.row.reshape(-1, 1) * (others + 2) + terms).reshape(-1)
+        *_, cell, counts = g.several(4, "Unique", cells, sorted=0)
+        count = counts.take(cell).cast("f4").reshape(-1, 2)
+        value = (g("Log", count) + 1.0) * g.constant(np.append(words.idf, 0)).take(terms)
+        # A term's value is shared out among its occurrences, so that sums over tokens give it once.
+        share, weight = value / count, np.vstack([words.weight, 0 * words.bias])
+        sums = g("MatMul", share.reshape(-1, 1, 2), g.constant(weight).take(terms)).reshape(0, -1)
+        squares = g("ReduceSum", share * value, [1])
+        length = g("Sqrt", self.pool(squares, "mean") / self.lengths.cast("f4").reshape(-1, 1))
+        return self.pool(sums, "mean") / length + words.bias
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         g, size = self.graph, self.width // self.heads
@@ -192,43 +219,66 @@ def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
 
 @torch.inference_mode()
 def trace(
-    model: Model, heads: Heads, gate: Gate | None, graph: Graph, classes: int, pairs: bool
+    model: Model,
+    heads: Heads,
+    gate: Gate | None,
+    graph: Graph,
+    classes: int,
+    pairs: bool,
+    abstains: bool = False,
 ) -> onnx.ModelProto:
-    """The graph of a router that has no `obstacle`. With no gate, it gives every head's logits."""
+    """The graph of a router that has no `obstacle`. With no gate, it gives every head's logits.
+
+    One that `abstains` has a confidence gate, and also says whether each row reached it.
+    """
     backbone: Any = model.backbone  # it is given values of the graph in place of tensors
     ids, mask = (graph.input(n, "i8", ["rows", "tokens"]) for n in ("input_ids", "attention_mask"))
     types = graph.input("token_type_ids", "i8", ["rows", "tokens"]) if pairs else None
     if "token_type_ids" not in backbone.tokenizer.model_input_names:
         types = None  # transformers would not pass them on
 
-    def logits_of(head: int, hidden: Value, rows: TracedRows) -> Value:
-        if head == len(heads.weight):
+    def climb(head: int, hidden: Value, rows: TracedRows) -> tuple[Value, TracedRows]:
+        """From the head before to this one. Below the first layer, `hidden` is the token ids."""
+        for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
+            if index == 0:
+                hidden, rows = (
+                    backbone.embed(hidden, rows),
+                    replace(rows, positions=None, types=None),
+                )
+            hidden = backbone.block(index, hidden, rows)
+        return hidden, rows
+
+    def own_logits(index: int, hidden: Value, rows: TracedRows) -> Value:
+        if index == len(heads.weight):
             return backbone.classify(rows.pool(hidden, backbone.summary))
         linear: Any = F.linear
-        weight, bias = torch.tensor(heads.weight[head]), torch.tensor(heads.bias[head])
+        weight, bias = torch.tensor(heads.weight[index]), torch.tensor(heads.bias[index])
         if heads.pooling != "mean":
             return linear(rows.pool(hidden, heads.pooling), weight, bias)
         return rows.pool(linear(hidden, weight, bias), "mean")  # far fewer numbers to average
 
-    def reach(head: int, hidden: Value, rows: TracedRows) -> tuple[Value, Value]:
-        """From the head before, the hidden states at this one and its logits."""
-        for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
-            hidden = backbone.block(index, hidden, rows)
-        logits = logits_of(head, hidden, rows)
-        if heads.shares is not None:
-            logits = graph("Where", rows.unreadable, np.log(heads.shares), logits)
-        return hidden, logits
+    def logits_of(head: int, hidden: Value, rows: TracedRows) -> Value:
+        logits, index = of_words, head - bool(heads.words)
+        if index >= 0:
+            logits = heads.mixed(index, own_logits(index, hidden, rows), rows.of_words)
+        assert logits
+        if heads.shares is None:
+            return logits
+        return graph("Where", rows.unreadable, np.log(heads.shares), logits)
 
     def from_head(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
         """The probabilities and the layer of every row that reaches this head."""
         assert gate
-        hidden, logits = reach(head, hidden, rows)
-        probabilities = graph("Softmax", logits)
+        (hidden, rows), top = climb(head, hidden, rows), head == len(heads.layers) - 1
+        if gate.shape and not (gate.shape[head] or top):  # no row can leave here
+            return from_head(head + 1, hidden, rows, past)
+        probabilities = graph("Softmax", logits := logits_of(head, hidden, rows))
         layer = graph("Expand", heads.layers[head], graph("Shape", rows.lengths))
-        if head == len(heads.layers) - 1:
+        if top:
             return [probabilities, layer]
         signals = TracedSignals(logits, probabilities, past)
-        opens, past = RULES[gate.kind].opens(signals, threshold), signals.for_next_head
+        limit = threshold * gate.shape[head] if gate.shape else threshold
+        opens, past = RULES[gate.kind].opens(signals, limit), signals.for_next_head
         if head + 1 < gate.earliest:
             return from_head(head + 1, hidden, rows, past)
         staying = graph("Not", opens)
@@ -244,20 +294,25 @@ def trace(
         return graph.choose(some, ("f4", "i8"), go_on, lambda: [probabilities, layer])
 
     shape = (backbone.heads, backbone.width, backbone.max_tokens)
-    packed, rows = TracedRows.pack(ids, mask, types, *shape)
-    if heads.shares is not None:
+    hidden, rows = TracedRows.pack(ids, mask, types, *shape)
+    if heads.shares is not None or abstains:
         rows = rows.noting_unreadable(ids, mask, backbone.meaningless)
-    hidden = backbone.embed(packed, rows)
+    of_words = rows.count_words(hidden, heads.words) if heads.words else None
+    rows = rows if heads.mix is None else replace(rows, of_words=of_words)
     if gate is None:
         for head in range(len(heads.layers)):
-            hidden, logits = reach(head, hidden, rows)
-            graph.output(logits, f"head {head}", "f4", ["rows", classes])
+            hidden, rows = climb(head, hidden, rows)
+            graph.output(logits_of(head, hidden, rows), f"head {head}", "f4", ["rows", classes])
         return graph.model
     threshold = graph.input("threshold", "f4", [])
     graph.constant(float(gate.threshold), "threshold")  # its default
     probabilities, layer = from_head(0, hidden, rows, [])
     graph.output(probabilities, "probabilities", "f4", ["rows", classes])
     graph.output(layer, "layer", "i8", ["rows"])
+    if abstains:
+        sure = graph("ReduceMax", probabilities, axes=[1]) >= threshold
+        answered = (sure & graph("Not", rows.unreadable)).reshape(-1)
+        graph.output(answered, "answered", bool, ["rows"])
     return graph.model
 
 

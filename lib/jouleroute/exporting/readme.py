@@ -39,24 +39,36 @@ inputs = {{
     "input_ids": np.array([row.ids for row in rows], np.int64),
     "attention_mask": np.array([row.attention_mask for row in rows], np.int64),{type_line}
 }}
-probabilities, layers = session.run(["probabilities", "layer"], inputs)
-for shares, layer in zip(probabilities, layers):
-    print(labels[str(shares.argmax())], layer, shares.max())
+{run}
 ```
 
-Strip white space from the ends of each text. The tokenizer reads all of a text before it cuts, so
-shorten a very long one first. Sort many texts by length, and send about 1,000 tokens at a time. An
-answer does not depend on the other rows in its batch.
+{joined}Strip white space from the ends of each text. The tokenizer reads all of a text before it
+cuts, so shorten a very long one first. Sort many texts by length, and send about 1,000 tokens at a
+time. An answer does not depend on the other rows in its batch.
 
 | | Name | Type and shape |
 | --- | --- | --- |
 | In | {inputs} | int64 (rows, tokens), padded on the right |
 | In, optional | `threshold` | float32 scalar for the {kind} gate; {threshold:g} by default |
 | Out | `probabilities` | float32 (rows, classes), from the head that answered |
-| Out | `layer` | int64 (rows), from 1 |
-
-onnxruntime-node ignores `threshold`. To change the default, export again with `--tolerance SHARE`.
+| Out | `layer` | int64 (rows), from 1; 0 where word counts answered and no layer ran |
+{answered}
+onnxruntime-node ignores `threshold`. To change the default, export again with `{flag} SHARE`.
 """
+_RUN = """\
+probabilities, layers = session.run(["probabilities", "layer"], inputs)
+for shares, layer in zip(probabilities, layers):
+    print(labels[str(shares.argmax())], layer, shares.max())"""
+_RUN_OR_ABSTAIN = """\
+probabilities, layers, answered = session.run(["probabilities", "layer", "answered"], inputs)
+for shares, layer, sure in zip(probabilities, layers, answered):
+    print(labels[str(shares.argmax())] if sure else None, layer, shares.max())"""
+_ANSWERED = "| Out | `answered` | bool (rows); where it is false, give the text no label |\n"
+_BOUNDED = """\
+**It abstains when unsure.** With {confidence:.0%} confidence, at most {percent:g}% of the answers
+that it gives are wrong, on text like the {rows:,} labelled rows that certified it. It answered
+{answered:,} of those, {wrong:,} of them wrongly. That does not cover other kinds of text: one of a
+class that it never learnt may well get an answer. `jouleroute audit` tests it on labelled texts."""
 _CERTIFIED = """\
 **Certified** against {against}. With {confidence:.0%} confidence, at most {percent:g}% of its
 answers differ, on text like the {rows:,} rows that certified it. Of those, {differed:,} differed.
@@ -68,12 +80,19 @@ _TYPE_LINE = '\n    "token_type_ids": np.array([row.type_ids for row in rows], n
 
 
 def readme(
-    depth: int, arithmetic: str, gate: Gate, pairs: bool, figures: dict[str, Any] | None
+    depth: int,
+    arithmetic: str,
+    gate: Gate,
+    pairs: bool,
+    figures: dict[str, Any] | None,
+    columns: list[str],
 ) -> str:
-    """`figures` summarises the certificate, if there is one."""
-    certificate = _UNCERTIFIED
+    """`figures` summarises the certificate, if there is one. `columns` made up each text."""
+    certificate, abstains = _UNCERTIFIED, bool(figures and "max_error" in figures)
     if figures:
-        certificate = _CERTIFIED.format(**figures, percent=100 * figures["tolerance"])
+        words, share = (_BOUNDED, "max_error") if abstains else (_CERTIFIED, "tolerance")
+        certificate = words.format(**figures, percent=100 * figures[share])
+    joined = f"Each text is {len(columns)} columns joined by a space: `columns` in config.json.\n"
     texts = '["The first text.", "And a second, longer one."]'
     if pairs:
         texts = '[("The first text.", "Its partner."), ("A second.", "And a longer partner.")]'
@@ -84,6 +103,10 @@ def readme(
         texts=texts,
         type_line=_TYPE_LINE if pairs else "",
         inputs="`input_ids`, `attention_mask`" + (", `token_type_ids`" if pairs else ""),
+        run=_RUN_OR_ABSTAIN if abstains else _RUN,
+        joined=joined * (len(columns) > 1),
+        answered=_ANSWERED * abstains,
+        flag="--max-error" if abstains else "--tolerance",
         kind=gate.kind,
         threshold=gate.threshold,
     )

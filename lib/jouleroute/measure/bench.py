@@ -78,9 +78,7 @@ def benchmark(folder: Path, repeats: int) -> Run:
             texts = workloads.mixed(rows, tokens, TURN_TEXTS).texts
             for group, loaded in groups:
                 work = {key: partial(classify, texts) for key, classify in loaded.items()}
-                on_cpu = [
-                    one.key for one in served.contenders if _is_graph(one) and one.key in work
-                ]
+                on_cpu = [one.key for one in served.contenders if one.on_cpu and one.key in work]
                 timer.measure(group, work, on_cpu=on_cpu)
         groups.unload()
     record = {"hardware": hardware(device), "repeats": repeats, "decoder": None}
@@ -106,14 +104,10 @@ class Served:
         self.precisions = ["float32", *filter(None, [fast_precision(device)])]
         self.contenders: list[Contender] = []
         self.absent: list[str] = []
-        everyone = contenders.of(run).values()
-        # TF-IDF is saved only if it is recommended, since it holds the words of a user's texts.
-        everyone_here = [
-            c for c in everyone if c.kind != "lexical" and c.precision in self.precisions
-        ]
-        for base in dict.fromkeys(one.base for one in everyone_here):
+        everyone = [c for c in contenders.of(run).values() if c.precision in self.precisions]
+        for base in dict.fromkeys(one.base for one in everyone):
             with warnings.catch_warnings(action="ignore"):  # uncertified exports are timed too
-                self._add_model([one for one in everyone_here if one.base == base])
+                self._add_model([one for one in everyone if one.base == base])
 
     def _add_model(self, forms: list[Contender]) -> None:
         """`forms` is one model in float32, then in any faster precision."""
@@ -122,13 +116,14 @@ class Served:
         folder = self.run.folder / (name or Path(RIVALS, plain.key))
         router = Router.load(folder, device="cpu")
         assert router.model and router.heads
-        forms = [replace(one, classes=router.classes, weights=_weights(router)) for one in forms]
+        about: dict[str, Any] = {"weights": _weights(router), "on_cpu": bool(router.heads.words)}
+        forms = [replace(one, classes=router.classes, **about) for one in forms]
         if plain.key in WITH_PEERS:
             self._add_peers(forms[0], router)
-        elif plain.kind == "fixed":
+        elif plain.kind != "exit":
             forms = forms[-1:]  # nobody would serve the slower one, and it would fill the memory
         for one in forms:
-            if one.precision == "int8":
+            if one.precision == "int8" or one.kind == "lexical":
                 if not (reason := exit_graph.obstacle(router.model, router.heads, router.gate)):
                     self._add_export(one, router)
                     continue
@@ -138,15 +133,13 @@ class Served:
 
     def _add_export(self, one: Contender, router: Router) -> None:
         folder, texts = self.scratch / one.key, self.task.splits["certify"].texts
-        export = router.export(folder, "int8", texts if one.kind == "exit" else None)
+        export = router.export(folder, "int8", texts if one.gated else None)
         graph, threads = folder / saved.GRAPH, torch.get_num_threads()
         load = partial(
             runtimes.in_onnx_runtime, graph, folder / saved.TOKENIZER, router.depth, threads
         )
-        gate = replace(export.gate, threshold=export.threshold)
-        self.contenders.append(
-            replace(one, name=f"{one.name}, exported", gate=gate, load=load, weights=[graph])
-        )
+        one = replace(one, name=f"{one.name}, exported", gate=export.current_gate, load=load)
+        self.contenders.append(replace(one, weights=[graph], on_cpu=True))
 
     def _add_peers(self, one: Contender, router: Router) -> None:
         """The model in transformers, as ONNX Runtime's own tools export it, and in OpenVINO."""
@@ -178,7 +171,7 @@ class Served:
         def graph(runtime: Any, stem: str, arithmetic: str) -> dict[str, Any]:
             file, threads = folder / f"{stem}.onnx", torch.get_num_threads()
             load = partial(runtime, file, folder / saved.TOKENIZER, router.depth, threads)
-            return {"load": load, "weights": [file], "arithmetic": arithmetic}
+            return {"load": load, "weights": [file], "arithmetic": arithmetic, "on_cpu": True}
 
         for precision in self.precisions:
             changes = graph(runtimes.in_onnx_runtime, precision, precision)

@@ -1,9 +1,7 @@
 """Build notebook 06's contenders: score each on the same rows, record it, and keep it to time."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,18 +10,17 @@ import numpy as np
 from jouleroute.backbones import sources
 from jouleroute.backbones.linear import fast_precision
 from jouleroute.backbones.loading import Model, load_model
-from jouleroute.data.splitting import groups_of
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import Outputs
 from jouleroute.exits.selection import positions
 from jouleroute.measure.experiment import Experiment
-from jouleroute.models import lexical, training
+from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee
+from jouleroute.models.features import in_shards
 from jouleroute.models.heads import Heads
 from jouleroute.routing import certifying, saved
-from jouleroute.routing.engine import LexicalEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.live import scorer
 from jouleroute.routing.router import Router
@@ -82,12 +79,16 @@ class Contenders:
                 self.run.save_outputs(f"{name}.{split}", cached.score([heads], split))
             return
         logits_of = scorer(model, heads, len(order))
-        for split in splits or _splits(model):
-            rows = self.task.splits[split]
-            logits = logits_of(rows.texts)[..., order]
+
+        def outputs(rows: Rows) -> Outputs:
             tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
-            outputs = Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
-            self.run.save_outputs(f"{name}.{split}", outputs)
+            logits = logits_of(rows.texts)[..., order]
+            return Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
+
+        for split in splits or _splits(model):
+            rows = self.task.splits[split]  # in shards, since logits outweigh what is kept of them
+            parts = [outputs(rows.take(shard)) for shard in in_shards(range(len(rows)))]
+            self.run.save_outputs(f"{name}.{split}", Outputs.concatenate(parts))
 
     # Adding
 
@@ -95,7 +96,7 @@ class Contenders:
         """A router that has been scored, at its gates in `frontier_tolerances`. It is saved too."""
         rows = self.run.table("frontier_tolerances").query("saved and router == @key")
         folder = "router" if key == "router" else f"router-{key}"
-        gates = [Gate(row.kind, row.threshold) for row in rows.itertuples()]
+        gates = [*map(frontier.gate_of(self.run, key).at, rows.threshold)]
         for variant, gate, certified in zip(self.precisions(model), gates, rows.certified):
             outputs = f"{key}.{variant.arithmetic}"
             self._add(key, about, variant, heads, outputs, certified, gate, folder)
@@ -108,10 +109,9 @@ class Contenders:
             None if key == "untrained" else self.work.original,
             protect=positions(self.run.settings.protect, self.task.classes),
         )
-        router = Router.from_model(
-            model, heads, self.task.classes, gates[0], guarantee, pairs=self.work.pairs
-        )
-        router.save(self.run.product(folder))
+        router = replace(self.work, model=model).router(heads, gates[0], guarantee)
+        certify = self.run.outputs(f"{key}.float32.certify")
+        self.work.observed(router, certify).save(self.run.product(folder))
 
     def add_full_depth(self, key: str, router: str, model: Model, heads: Heads) -> None:
         """The model of the router with that key, in float32 and with only its top head."""
@@ -130,28 +130,10 @@ class Contenders:
             certified = self._matches(outputs)
             self._add(key, rival.about, model, rival.head, outputs, certified, own=rival.classes)
 
-    def add_tfidf(
-        self, train: Rows, terms: Mapping[str, dict[str, Any]], strengths: Sequence[float]
-    ) -> None:
-        """TF-IDF with whichever of the terms and of scikit-learn's C is best on the tuning rows."""
-        groups, fitted = groups_of(train.texts, train.named) if self.work.converged else None, {}
-        for name, strength in product(terms, strengths):
-            with suppress(ValueError):  # the texts hold no such term, or the rows only one class
-                options = (terms[name], groups, strength, self.work.balanced)
-                fitted[name, strength] = lexical.Lexical.fit(
-                    train, len(self.task.classes), *options
-                )
-        if not fitted:
-            return
-        scores = {option: model.score(self.task.splits["tune"]) for option, model in fitted.items()}
-        best = max(scores, key=lambda o: (scores[o].correct.sum(), -scores[o].nll.sum()))
-        outputs = "rivals.tfidf"
-        for split in SPLITS:
-            self.run.save_outputs(f"{outputs}.{split}", fitted[best].score(self.task.splits[split]))
-        router = Router(LexicalEngine(fitted[best]), self.task.classes, pairs=self.work.pairs)
-        described = Contender("tfidf", f"TF-IDF on {best[0]}", "TF-IDF", "lexical", splits=SPLITS)
-        certified = self._matches(outputs)
-        self._record(replace(described, certified=certified, outputs=outputs, load=lambda: router))
+    def add_tfidf(self, model: Model, heads: Heads) -> None:
+        """Head 0 of these heads, alone. It runs no layer, so it has only one precision."""
+        self.score(outputs := "rivals.tfidf", model, alone := heads.only(0))
+        self._add("tfidf", "", model, alone, outputs, self._matches(outputs))
 
     def save_recommended(self, key: str) -> None:
         """Save a contender that has no exits as the one to deploy."""
@@ -174,29 +156,21 @@ class Contenders:
         own: list[str] | None = None,
     ) -> None:
         classes, name = own or self.task.classes, Path(model.source.spec.name).name
+        about_rows: dict[str, Any] = {"pairs": self.work.pairs, "columns": self.task.columns}
         router = Router.from_model(
-            model, heads, classes, gate, None, self.chunk_tokens, self.work.pairs
+            model, heads, classes, gate, None, self.chunk_tokens, **about_rows
         )
+        kind: Any = "fixed" if not folder else "cascade" if key.endswith("cascade") else "exit"
         if (precision := model.arithmetic.partition("-")[0]) != "float32":
             key, about = f"{key} {precision}", f"{about}, {precision}"
         elif not folder:
             self._counted(router, outputs).save(self.run.product(RIVALS) / key)
-        self._record(
-            Contender(
-                key,
-                f"{name}, {about}",
-                name,
-                "exit" if len(heads.layers) > 1 else "fixed",
-                model.arithmetic,
-                model.backbone.operations,
-                gate,
-                certified,
-                folder,
-                outputs,
-                _splits(model),
-                load=lambda: router,
-            )
-        )
+        operations = model.backbone.operations
+        one = Contender(key, f"{name}, {about}", name, kind, model.arithmetic, operations, gate)
+        if not router.depth:
+            one = Contender(key, "TF-IDF", "TF-IDF", "lexical")
+        one = replace(one, certified=certified, folder=folder, outputs=outputs)
+        self._record(replace(one, splits=_splits(model), load=lambda: router))
 
     def _counted(self, rival: Router, outputs: str) -> Router:
         """`rival` with its counts against the run's reference, which its audits then use too."""
@@ -212,7 +186,9 @@ class Contenders:
             original=self.work.original,
             protect=positions(settings.protect, rival.classes),
         )
-        return certifying.stand_in(rival, self.routers()["router"], terms)
+        counted = certifying.stand_in(rival, self.routers()["router"], terms)
+        top = self.run.outputs(f"{outputs}.certify").only(slice(-1, None))
+        return self.work.observed(counted, top)
 
     def _record(self, contender: Contender) -> None:
         self.by_key[contender.key] = contender

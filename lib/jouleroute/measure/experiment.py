@@ -12,13 +12,16 @@ from torch import Tensor
 from jouleroute.backbones.loading import Model, load_model
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
+from jouleroute.exits.gates import Gate, replay
 from jouleroute.exits.outputs import Outputs
 from jouleroute.files import content_hash
 from jouleroute.models import heads
-from jouleroute.models.features import Features, extract
+from jouleroute.models.features import Features, extract, in_shards
 from jouleroute.models.heads import Heads
 from jouleroute.models.logistic import row_weights
-from jouleroute.routing.guarantee import Original
+from jouleroute.routing.guarantee import Guarantee, Original, Traffic
+from jouleroute.routing.router import Router
 from jouleroute.study import inputs
 from jouleroute.study.run import Run
 from jouleroute.tables import exits
@@ -146,6 +149,10 @@ class Experiment:
             "ids_sha256": content_hash([rows.ids.tolist() for rows in self.task.splits.values()]),
             "truncated": {name: part.truncated.sum() for name, part in self.features.items()},
             "mean_tokens": {name: part.tokens.mean() for name, part in self.features.items()},
+            "unreadable": {
+                name: np.flatnonzero(self.features[name].unreadable)
+                for name in ("certify", "report")
+            },
             "hashes": self.task.hashes,
             "notes": self.task.notes,
             "fingerprint": self.model.fingerprint,
@@ -202,6 +209,29 @@ class Experiment:
         if split not in self.features:
             self.features[split] = extract(self.model, self.task.splits[split].texts, split)
         return heads.score(fitted, self.features[split], self.task.splits[split])
+
+    def router(self, fitted: Heads, gate: Gate, guarantee: Guarantee | None) -> Router:
+        about: dict[str, Any] = {"pairs": self.pairs, "columns": self.task.columns}
+        return Router.from_model(self.model, fitted, self.task.classes, gate, guarantee, **about)
+
+    def observed(self, router: Router, certify: Outputs, all_rows: bool = False) -> Router:
+        """`router`, holding what it gives the certifying rows and, with labels, its errors there.
+
+        `certify` is what its heads say of them. `all_rows` may count where no label chooses.
+        """
+        certify, engine, errors = certify.seed(0), router.engine, {}
+        if self.labelled and certify.labels.min() >= 0:
+            kept = np.flatnonzero(kept_for_errors(len(certify.ids)) | all_rows)
+            texts = self.task.splits["certify"].take(kept).texts
+            unreadable = [engine.unreadable(engine.encode(part)) for part in in_shards(texts)]
+            readable = ~np.concatenate([np.zeros(0, bool), *unreadable])
+            errors[engine.arithmetic] = ErrorBound.count(certify.take(kept), readable)
+        order = np.array([router.classes.index(name) for name in self.task.classes])
+        left = replay(certify, router.gate)
+        traffic = Traffic.of(order[left.prediction[0]], left.layer[0], len(order))
+        assert router.guarantee
+        router.guarantee = replace(router.guarantee, errors=errors, traffic=traffic)
+        return router
 
 
 def record_choice(run: Run, facts: str, name: str, choice: Any, router: str) -> None:

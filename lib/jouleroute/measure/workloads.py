@@ -23,8 +23,10 @@ Classifier = Callable[[list[Any]], Sequence[Any]]  # one item for each input
 
 
 def stays_on_cpu(classifier: Classifier) -> bool:
-    """TF-IDF and ONNX Runtime run on the CPU, whatever device PyTorch was given."""
-    return isinstance(classifier, Router) and not isinstance(classifier.engine, LiveEngine)
+    """Head 0 and ONNX Runtime run on the CPU, whatever device PyTorch was given."""
+    if not isinstance(classifier, Router):
+        return False
+    return not isinstance(engine := classifier.engine, LiveEngine) or bool(engine.heads.words)
 
 
 def subset_size(tokens: np.ndarray, size: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from jouleroute.text import Text
 
 FORMAT = 1  # part of every key: raise it when the forward pass changes what it computes
 SHARD_ROWS = 512
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Features:
     tokens: np.ndarray  # per row, the tokens that go through a block
     truncated: np.ndarray
     unreadable: np.ndarray  # per row, whether the model knows none of its tokens
+    ids: list[np.ndarray]  # per row, the tokens that head 0 counts
 
     def layer(self, pooling: str, layer: int) -> np.ndarray:
         """(rows, width) after `layer`, counted from 1."""
@@ -44,7 +47,7 @@ class Features:
     def by_shard(self) -> Iterator[tuple[slice, "Features"]]:
         for index, shard in enumerate(self.shards):
             rows = slice(index * SHARD_ROWS, (index + 1) * SHARD_ROWS)
-            about = (self.tokens[rows], self.truncated[rows], self.unreadable[rows])
+            about = (self.tokens[rows], self.truncated[rows], self.unreadable[rows], self.ids[rows])
             yield rows, Features([shard], *about)
 
     def _read(self, name: str) -> np.ndarray:
@@ -55,18 +58,22 @@ class Features:
         return np.concatenate(parts)
 
 
+def in_shards(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    return (items[start : start + SHARD_ROWS] for start in range(0, len(items), SHARD_ROWS))
+
+
 def extract(model: Model, texts: Sequence[Text], name: str = "features") -> Features:
     """Return the texts' features, computing only the shards that are absent or damaged."""
-    shards, tokens, truncated, unreadable = [], [], [], []
+    shards, tokens, truncated, unreadable, ids = [], [], [], [], []
     with tqdm(total=len(texts), desc=name, unit="text", delay=2, mininterval=1) as progress:
-        for start in range(0, len(texts), SHARD_ROWS):
-            inputs = model.backbone.tokenize(texts[start : start + SHARD_ROWS])
+        for inputs in map(model.backbone.tokenize, in_shards(texts)):
             shards.append(_shard(model, inputs))
             tokens += [len(row.ids) for row in inputs]
             truncated += [row.truncated for row in inputs]
             unreadable += model.backbone.unreadable(inputs).tolist()
+            ids += [np.array(row.own, np.int32) for row in inputs]
             progress.update(len(inputs))
-    return Features(shards, np.array(tokens), np.array(truncated), np.array(unreadable, bool))
+    return Features(shards, np.array(tokens), np.array(truncated), np.array(unreadable, bool), ids)
 
 
 def _shard(model: Model, inputs: list[Tokens]) -> Path:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from jouleroute.exits.outputs import Outputs, log_probabilities
 from jouleroute.files import write_file
 from jouleroute.models import logistic
 from jouleroute.models.features import Features
+from jouleroute.models.words import Ids, Words
 from jouleroute.text import Text
 
 TEMPERATURES = (0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
@@ -47,6 +49,9 @@ class Heads:
 
     `layers` ends with the top layer. If it is one longer than `weight`, the model's own classifier
     answers there. Standardising and temperature are already folded into the weights.
+
+    With `words`, `layers` starts with 0, for that head. `mix` then has a row for each layer above:
+    what its own logits and head 0's are multiplied by before they are added.
     """
 
     pooling: str
@@ -55,6 +60,8 @@ class Heads:
     bias: np.ndarray
     seed: int = 0
     shares: np.ndarray | None = None  # of the classes in training: the answer to an unreadable text
+    words: Words | None = None
+    mix: np.ndarray | None = None
 
     @classmethod
     def none(cls, depth: int) -> "Heads":
@@ -65,9 +72,10 @@ class Heads:
     def load(cls, path: Path) -> "Heads":
         with safe_open(path, "np") as stored:
             about = json.loads(stored.metadata()["heads"])
-            weight, bias = stored.get_tensor("weight"), stored.get_tensor("bias")
-            shares = stored.get_tensor("shares") if "shares" in stored.keys() else None  # noqa: SIM118
-        return cls(about["pooling"], tuple(about["layers"]), weight, bias, about["seed"], shares)
+        tensors: dict[str, Any] = load_file(path)
+        words = {name[6:]: tensors.pop(name) for name in list(tensors) if name[:6] == "words."}
+        about["layers"], about["words"] = tuple(about["layers"]), Words(**words) if words else None
+        return cls(**about, **tensors)
 
     @classmethod
     def shipped_with(cls, adapter: Path) -> "Heads":
@@ -83,27 +91,54 @@ class Heads:
 
     def save(self, path: Path) -> None:
         about = json.dumps({"pooling": self.pooling, "layers": self.layers, "seed": self.seed})
+        tensors = {name: getattr(self, name) for name in ("weight", "bias", "shares", "mix")}
+        tensors |= {f"words.{k}": v for k, v in vars(self.words).items()} if self.words else {}
+        stored = {name: one.copy() for name, one in tensors.items() if one is not None}
         # Written as bytes, since save_file would make a file that only its owner can read.
-        tensors = {"weight": self.weight.copy(), "bias": self.bias.copy()}
-        tensors |= {} if self.shares is None else {"shares": self.shares}
-        write_file(path, save(tensors, {"heads": about}))
+        write_file(path, save(stored, {"heads": about}))
+
+    @property
+    def above(self) -> tuple[int, ...]:
+        """The layers of all but head 0, in the order of `weight`."""
+        return self.layers[bool(self.words) :]
+
+    def with_words(self, words: Words, mix: np.ndarray | None = None) -> "Heads":
+        return replace(self, layers=(0, *self.above), words=words, mix=mix)
+
+    def without_words(self) -> "Heads":
+        return replace(self, layers=self.above, words=None, mix=None)
 
     def top_only(self) -> "Heads":
         return self.only(self.layers[-1])
 
     def only(self, layer: int) -> "Heads":
         """The head on this layer alone: every input stops there."""
-        head = slice(index := self.layers.index(layer), index + 1)
-        return replace(self, layers=(layer,), weight=self.weight[head], bias=self.bias[head])
+        head = slice(index := self.above.index(layer), index + 1) if layer else slice(0)
+        alone = replace(self, layers=(layer,), weight=self.weight[head], bias=self.bias[head])
+        return replace(alone, words=None if layer else self.words, mix=None)
+
+    def mixed(self, index: int, logits: Any, of_words: Any) -> Any:
+        """The logits of the head on `above[index]`, from its own and head 0's."""
+        if self.mix is None:
+            return logits
+        own, added = self.mix[index].tolist()
+        return logits * own + of_words * added if added else logits * own
 
     def logits(self, features: Features) -> np.ndarray:
         """(rows, heads, classes)."""
         logits = [
             features.layer(self.pooling, layer) @ weight.T + bias
-            for layer, weight, bias in zip(self.layers, self.weight, self.bias)
+            for layer, weight, bias in zip(self.above, self.weight, self.bias)
         ]
-        own = [features.own_logits()] if len(self.layers) > len(self.weight) else []
-        return self.where_readable(np.stack(logits + own, axis=1), features.unreadable)
+        own = [features.own_logits()] if len(self.above) > len(self.weight) else []
+        return self.stacked(logits + own, features.ids, features.unreadable)
+
+    def stacked(self, logits: list[np.ndarray], ids: Ids, unreadable: np.ndarray) -> np.ndarray:
+        """(rows, heads, classes), from what each head in `above` says by itself."""
+        if self.words:
+            first = self.words.logits(ids)
+            logits = [first, *(self.mixed(index, one, first) for index, one in enumerate(logits))]
+        return self.where_readable(np.stack(logits, axis=1), unreadable)
 
     def where_readable(self, logits: np.ndarray, unreadable: np.ndarray) -> np.ndarray:
         """These logits, but the classes' shares for each text that has no known token."""
@@ -202,13 +237,13 @@ def uncached_logits(backbone: Backbone, heads: Heads, texts: Sequence[Text]) -> 
     """(rows, heads, classes), running no layer above the last head and keeping no features."""
 
     def read(live: Live) -> dict[str, np.ndarray]:
-        if (head := heads.layers.index(live.layer)) == len(heads.weight):
+        if (head := heads.above.index(live.layer)) == len(heads.weight):
             return {"own": live.read(backbone.summary, backbone.classify)}
         return {str(head): live.read(heads.pooling) @ heads.weight[head].T + heads.bias[head]}
 
     inputs = backbone.tokenize(texts)
-    by_head = list(read_layers(backbone, inputs, heads.layers, read).values())
-    return heads.where_readable(np.stack(by_head, axis=1), backbone.unreadable(inputs))
+    by_head = list(read_layers(backbone, inputs, heads.above, read).values())
+    return heads.stacked(by_head, [row.own for row in inputs], backbone.unreadable(inputs))
 
 
 def _fit(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jouleroute.exits import stats
-from jouleroute.exits.gates import Gate, replay
+from jouleroute.exits.gates import replay
 from jouleroute.exits.selection import Certificate
 from jouleroute.report import display as show
 from jouleroute.report import findings
@@ -47,10 +47,10 @@ class Advice:
             self.key = str(self.choices.recommended.idxmax()) if self.recommends else "router"
             chosen = self.contenders[self.key]
             self.exits = contenders.answered(run, chosen)
-            self.kind, self.folder = chosen.kind, chosen.folder
+            self.gated, self.folder = chosen.gated, chosen.folder
         else:
-            self.key, self.kind, self.folder = "router", "exit", "router"
-            gate = Gate("entropy", run.table("certified").threshold[0])
+            self.key, self.gated, self.folder = "router", True, "router"
+            gate = exits.gate(run, run.table("certified").threshold[0])
             self.exits = replay(run.outputs("report").seed(0), gate)
             held = replay(run.outputs("certify").seed(0), gate)
             answers, balanced = held.prediction[0], bool(run.settings.class_weight)
@@ -82,7 +82,7 @@ class Advice:
                 f"We chose {name}, but the reported texts show it to be worse than "
                 f"{self.name(self.better)}. Add rows before you ship either."
             )
-        if self.kind != "exit" or self.layers < self.task["depth"]:
+        if not self.gated or self.layers < self.task["depth"]:
             return f"use {name}", self._reason()
         short = counts.shortfall(self.run.settings.tolerance, self.task["classes"])
         cause = (
@@ -139,7 +139,7 @@ class Advice:
     def _counts(self) -> Certificate:
         if self.key == "router":
             return exits.certificate(self.run)
-        if self.kind == "exit":
+        if self.gated:
             return frontier.certificates(self.run, self.key)["float32"]
         return contenders.counted_against_run(self.run, self.contenders[self.key].outputs)
 
@@ -151,11 +151,7 @@ class Advice:
         elif self._on_trained():
             against = "the trained model's at full depth"
         else:
-            against = (
-                "those of its own full depth"
-                if self.kind == "exit"
-                else "the router's at full depth"
-            )
+            against = "those of its own full depth" if self.gated else "the router's at full depth"
         if counts.passing(tolerance):
             protected = ", ".join(
                 f'"{self.quote(self.task["classes"][int(i)])}"' for i in counts.protected
@@ -165,7 +161,7 @@ class Advice:
                 f"With 95% confidence, at most {show.share(tolerance)} of its answers on texts "
                 f"like these differ from {against}.{within}"
             )
-        if self.kind == "exit" and (short := counts.shortfall(tolerance, self.task["classes"])):
+        if self.gated and (short := counts.shortfall(tolerance, self.task["classes"])):
             return f"None is needed at full depth. To exit early, {self.quote(short)}."
         return (
             f"It has none. Of {counts.rows:,} certifying texts, {counts.disagreements[0]:,} got "
@@ -200,6 +196,12 @@ class Advice:
         measured = key in self.contenders and self.run.facts("frontier")["int8_as_exported"]
         return self.run.table("rivals").set_index("key").loc[key] if measured else None
 
+    def abstaining(self) -> Any:
+        """Its row for the strictest error bound that was certified, if there is one."""
+        if not self.run.holds("results/abstention.csv"):
+            return None
+        return next(self.run.table("abstention").query("key == @self.key").itertuples(), None)
+
     def warnings(self) -> list[str]:
         run, task = self.run, self.task
         found = [self.quote(message) for message in task.get("warnings", [])]
@@ -209,8 +211,8 @@ class Advice:
             more = len(named) - NAMED_CLASSES
             found.append(
                 f"Too few rows to tell on {len(named)} of the {len(task['classes'])} classes: it "
-                f"takes {needed} tuning and certifying rows of a class to show that two models are "
-                f"as good on it, and {', '.join(named[:NAMED_CLASSES])}"
+                f"takes {needed} rows of a class, among those that choose, to show that two "
+                f"models are as good on it, and {', '.join(named[:NAMED_CLASSES])}"
                 f"{f', and {more} more have too few' * (more > 0)}. Do not choose on accuracy, "
                 "which can hide the loss of a whole rare class."
             )
@@ -234,10 +236,8 @@ class Advice:
             return []
         folder, int8 = shlex.quote(str(place / self.folder)), self.int8()
         precision = " --precision int8" * bool(int8 is not None and int8.certified)
-        exportable = self.kind != "lexical" and not self.better
-        return [f"jouleroute route {folder} NEW.csv"] + [
-            f"jouleroute export {folder} served{precision}"
-        ] * exportable
+        export = [] if self.better else [f"jouleroute export {folder} served{precision}"]
+        return [f"jouleroute route {folder} NEW.csv --out answers.csv", *export]
 
 
 def measurement_flags(run: Run) -> list[str]:

@@ -16,7 +16,7 @@ from jouleroute.tables.contenders import Contender
 
 Cells = list[dict[str, str]]
 UNMETERED = "on the unmetered CPU"
-_RATIOS = {"seconds": "In batches", "latency_median": "One text, median"}
+_RATIOS = {"seconds": "In batches", "latency_mean": "One text, mean"}
 _RATIOS |= {"latency_p95": "One text, 95%", "gross_joules": "Energy"}
 
 
@@ -75,6 +75,12 @@ def best_against_cut(run: Run) -> Comparison | None:
     """The same router against the model cut short that is nearest to it in cost."""
     cuts = [one for one in asked(run, "best of each") if "cut-" in one.theirs.key]
     return min(cuts, key=lambda one: max(one.speed.value, 1 / one.speed.value), default=None)
+
+
+def best_against_cascade(run: Run) -> Comparison | None:
+    """The same router against word counts and then its own model, with no other exit."""
+    cascades = [one for one in asked(run, "best of each") if one.theirs.kind == "cascade"]
+    return next((one for one in cascades if one.theirs.model == one.ours.model), None)
 
 
 def cheaper_by(results: Results, ours: str, theirs: str) -> str:

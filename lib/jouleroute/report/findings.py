@@ -191,6 +191,12 @@ def exit_beats_cut(run: Run) -> Finding | None:
     return pair.more_accurate if pair else None
 
 
+@finding("Is it faster than a cascade of word counts and the same model?")
+def exit_beats_cascade(run: Run) -> Finding | None:
+    pair = comparisons.best_against_cascade(run)
+    return pair.faster if pair else None
+
+
 @finding("Does `router-best` score below its own full depth? (points)")
 def winner_loses(run: Run) -> Finding | None:
     if not run.done("06"):

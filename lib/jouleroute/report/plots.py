@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties, fontManager, get_font_names
 from matplotlib.ticker import MaxNLocator
 
+from jouleroute.exits.gates import Gate
 from jouleroute.report import fonts
 from jouleroute.report.display import UNITS
 
@@ -60,6 +61,16 @@ def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any)
 def dashed(ax: Axes, height: float, label: str | None = None) -> None:
     """A level to read the data against, such as full depth's score or a threshold."""
     ax.axhline(height, color=GREY, linestyle="--", lw=1, label=label)
+
+
+def limits(ax: Axes, layers: np.ndarray, gate: Gate, label: str | None = None) -> None:
+    """Each head's threshold, dashed. With a shape, the top head has none."""
+    if not gate.shape:
+        return dashed(ax, gate.threshold, label)
+    below = layers[:-1]
+    ax.hlines(
+        gate.limits(len(below)), below - 0.5, below + 0.5, GREY, "--", lw=1, label=label or ""
+    )
 
 
 def error_bars(table: pd.DataFrame, name: str) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from jouleroute.exits.outputs import Outputs
 from jouleroute.report import display as show
 from jouleroute.study.run import Run
-from jouleroute.tables import costs, discharge
+from jouleroute.tables import costs, discharge, exits
 
 SLIDER_ROWS = 1000
 
@@ -20,7 +20,9 @@ def slider_data(run: Run) -> str:
         "reported": _easy_to_hard(outputs),
         "classes": run.facts("task")["classes"],
         "metric": show.metric(run),
-        "costs": outputs.layers.tolist(),
+        "layers": outputs.layers.tolist(),
+        "shape": exits.gate(run, 1).limits(len(outputs.layers)).tolist(),
+        "costs": np.maximum(outputs.layers, 1).tolist(),
         "costUnit": "layer",
         "thresholds": run.table("curve").threshold.unique().tolist(),
         "certified": float(run.table("certified").threshold[0]),
@@ -29,7 +31,7 @@ def slider_data(run: Run) -> str:
     }
     if run.done("03"):
         unit = costs.cost_unit(run)
-        data["costs"] = costs.head_costs(run, unit).mean(0).tolist()
+        data["costs"] = costs.charged(costs.head_costs(run, unit).mean(0), outputs.layers).tolist()
         data["costName"] = show.UNITS[unit][0]
         data["costUnit"] = "second" if unit == "seconds" else "joule"
     if run.holds("outputs/examples.npz"):

@@ -1,16 +1,23 @@
-"""Does a router's certificate hold on the texts that it now meets?"""
+"""Does a router's certificate hold on the texts that it now meets, and how well does it do?"""
 
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from scipy.stats import binomtest
 
 from jouleroute.errors import JouleRouteError
-from jouleroute.routing.certifying import AnyRouter, Certifiable
-from jouleroute.routing.guarantee import Guarantee
-from jouleroute.text import Text
+from jouleroute.exits.stats import wilson
+from jouleroute.routing.certifying import AnyRouter, Certifiable, Sample
+from jouleroute.routing.guarantee import Guarantee, Traffic
+
+Verdict = Literal["holds", "refuted", "cannot tell"]
+_VERDICTS: dict[bool | None, tuple[Verdict, str]] = {
+    True: ("holds", "With 95% confidence, at most"),
+    False: ("refuted", "With 95% confidence, more than"),
+    None: ("cannot tell", "These rows cannot tell whether more than"),
+}
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,11 @@ class Audit:
 
     Each bound on the true share is exact (Clopper-Pearson), one-sided and at 95%. `holds` is None
     where the tolerance lies between them. `protected` has the same figures for each protected
-    class, and the verdict is the worst of all.
+    class, and the verdict is the worst of all. docs/deploying.md describes the rest.
     """
 
-    verdict: Literal["holds", "refuted", "cannot tell"]
+    verdict: Verdict
+    meaning: str
     holds: bool | None
     rows: int
     differed: int
@@ -31,9 +39,18 @@ class Audit:
     tolerance: float
     threshold: float
     against: str
-    set_aside: int  # blank rows, and all but one of each group of related rows
+    set_aside: int
+    mean_layers: dict[str, float | None]
+    shares: dict[str, dict[str, float | None]]
+    answered: dict[str, float] | None = None
     saved_threshold: float | None = None
     protected: dict[str, dict[str, Any]] = field(default_factory=dict)
+    labelled_rows: int = 0
+    accuracy: float | None = None
+    accuracy_low: float | None = None
+    accuracy_high: float | None = None
+    classes: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    unseen_labels: dict[str, int] = field(default_factory=dict)
 
 
 def bounds(differed: int, rows: int) -> tuple[float, float]:
@@ -42,32 +59,101 @@ def bounds(differed: int, rows: int) -> tuple[float, float]:
 
 
 def judge(
-    router: Certifiable,
-    texts: list[Text],
-    expected: np.ndarray,
-    tolerance: float,
-    against: str,
-    set_aside: int,
+    router: Certifiable, sample: Sample, expected: np.ndarray, tolerance: float, against: str
 ) -> Audit:
-    """Route independent texts, and test the share of answers that are not the `expected` ones."""
-    answers = router.run(texts, replace(router.gate, threshold=router.threshold))
-    changed = answers.probabilities.argmax(1) != expected
-    total, protect = (
-        _tested(changed, tolerance),
-        router.guarantee.protect if router.guarantee else [],
-    )
-    protected = {router.classes[i]: _tested(changed[expected == i], tolerance) for i in protect}
+    """Route the texts, and test the share of answers that are not the `expected` ones."""
+    held = router.guarantee or Guarantee(tolerance)
+    probabilities, layers = router.run(sample.texts, router.gate.at(router.threshold))
+    changed = (given := probabilities.argmax(1)) != expected
+    total = _tested(changed, tolerance)
+    protected = {
+        router.classes[i]: _tested(changed[expected == i], tolerance) for i in held.protect
+    }
     verdicts = [one["holds"] for one in (total, *protected.values())]
-    total["holds"] = holds = False if False in verdicts else None if None in verdicts else True
+    total["holds"] = False if False in verdicts else None if None in verdicts else True
+    verdict, opening = _VERDICTS[total["holds"]]
+    scope = ", in all or in any protected class" * bool(protected)
+    remedy = "see accuracy" if len(sample.labelled) else "that takes labels"
+    meaning = (
+        f"{opening} {100 * tolerance:g}% of its answers differ from {against}{scope}. This is "
+        f"about agreement, and says nothing of whether the answers are right: {remedy}."
+    )
     return Audit(
-        "cannot tell" if holds is None else "holds" if holds else "refuted",
+        verdict,
+        meaning,
         **total,
         tolerance=tolerance,
         threshold=router.threshold,
         against=against,
-        set_aside=set_aside,
+        set_aside=sample.set_aside,
         protected=protected,
+        **_traffic(router.classes, given, layers, held.traffic),
+        **_scores(router.classes, given, sample),
     )
+
+
+def judge_errors(router: Certifiable, sample: Sample, max_error: float) -> Audit:
+    """Route the texts, abstaining, and test the share of the labelled answers that are wrong."""
+    gate = router.gate_for(max_error=max_error)
+    (probabilities, layers), answered = router.joined(sample.texts, gate, abstains=True)
+    given = np.where(answered, probabilities.argmax(1), -1)
+    total = _tested((given != sample.labels)[answered & (sample.labels >= 0)], max_error)
+    verdict, opening = _VERDICTS[total["holds"]]
+    remedy = "" if len(sample.labelled) else " That takes labels."
+    assert router.guarantee
+    then = router.guarantee.errors[router.engine.arithmetic].summary(max_error)
+    return Audit(
+        verdict,
+        f"{opening} {100 * max_error:g}% of the answers that it gives are wrong.{remedy}",
+        **total,
+        tolerance=max_error,
+        threshold=gate.threshold,
+        against="the labels",
+        set_aside=sample.set_aside,
+        answered={"now": float(answered.mean()), "certified": then["answered"] / then["rows"]},
+        **_traffic(router.classes, given, layers, None),
+        **_scores(router.classes, given, sample),
+    )
+
+
+def _traffic(
+    classes: list[str], given: np.ndarray, layers: np.ndarray, then: Traffic | None
+) -> dict[str, Any]:
+    """Each answer's share and the mean layers, beside those of the certifying rows if known."""
+    shares = {
+        name: {"now": round(float((given == i).mean()), 6), "certified": then and then.shares[i]}
+        for i, name in enumerate(classes)
+    }
+    mean = {"now": round(float(layers.mean()), 6), "certified": then and then.layers}
+    return {"shares": shares, "mean_layers": mean}
+
+
+def _scores(classes: list[str], given: np.ndarray, sample: Sample) -> dict[str, Any]:
+    """Against the labels. A text with no answer, -1, counts in recall and in nothing else."""
+    given, labels = given[sample.labelled], sample.labels[sample.labelled]
+    if not len(labels):
+        return {}
+
+    def share(marks: np.ndarray) -> float | None:
+        return float(marks.mean()) if len(marks) else None
+
+    right = given == labels
+    answers = right[given >= 0]
+    low, high = map(float, wilson(answers.sum(), len(answers))) if len(answers) else (None, None)
+    by_class = {
+        name: {"rows": int((labels == i).sum())}
+        | {"precision": share(right[given == i]), "recall": share(right[labels == i])}
+        for i, name in enumerate(classes)
+    }
+    unseen = enumerate(sample.unseen, len(classes))
+    return {
+        "labelled_rows": len(labels),
+        "accuracy": share(answers),
+        "accuracy_low": low,
+        "accuracy_high": high,
+        "classes": by_class,
+        "unseen_labels": {name: int((labels == i).sum()) for i, name in unseen},
+    }
 
 
 def _tested(changed: np.ndarray, tolerance: float) -> dict[str, Any]:

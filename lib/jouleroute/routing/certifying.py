@@ -1,22 +1,24 @@
 """Certify a router as it really runs, by routing texts and comparing with a reference."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from scipy.special import entr
 from tqdm import tqdm
 
+from jouleroute.data import labels as label_names
 from jouleroute.data.splitting import groups_of, one_of_each
+from jouleroute.data.table import as_text
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.abstaining import ErrorBound
+from jouleroute.exits.abstaining import GATES, ErrorBound, reaches
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.selection import Certificate, ClassGuard, grid, no_looser
-from jouleroute.routing.engine import Answers, Engine, ExportEngine
-from jouleroute.routing.guarantee import Guarantee
+from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses
+from jouleroute.routing.guarantee import Guarantee, Traffic
 from jouleroute.text import Text
 
 DEFAULT_TOLERANCE = 0.02
@@ -38,6 +40,8 @@ class Certifiable(Protocol):
 
     def cleaned(self, texts: Iterable[Text]) -> Iterator[Text]: ...
     def run(self, texts: Iterable[Text], gate: Gate) -> Answers: ...
+    def joined(self, texts: Iterable[Text], gate: Gate, abstains: bool) -> Guesses: ...
+    def gate_for(self, *, max_error: float | None = None) -> Gate: ...
     def find_reference(self) -> Self | None: ...
 
 
@@ -79,24 +83,53 @@ def error_bound(router: Certifiable) -> ErrorBound:
     return bound
 
 
+class Sample(NamedTuple):
+    """Independent texts. `labels` are positions in the classes followed by `unseen`, or -1."""
+
+    texts: list[Text]
+    labels: np.ndarray
+    unseen: list[str]  # the labels that are none of the router's classes
+    set_aside: int  # blank rows, and all but one of each group of related rows
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return np.flatnonzero(self.labels >= 0)
+
+
 def distinct(
-    router: Certifiable, texts: Iterable[Text], groups: Iterable[Any] | None = None
-) -> list[Text]:
+    router: Certifiable,
+    texts: Iterable[Text],
+    groups: Iterable[Any] | None = None,
+    labels: Iterable[Any] | None = None,
+) -> Sample:
     """One text from each group of related ones, blanks aside. A group is one observation."""
     cleaned = list(router.cleaned(texts))
-    named = [""] * len(cleaned) if groups is None else [*map(_group_name, groups)]
-    if len(named) != len(cleaned):
-        raise JouleRouteError(f"There are {len(cleaned):,} texts, and {len(named):,} groups.")
-    if not (rows := [row for row, text in enumerate(cleaned) if "".join(text)]):
+    named = cells(groups, len(cleaned), "groups")
+    names = label_names.from_cells(cells(labels, len(cleaned), "labels"))
+    if not len(rows := np.flatnonzero([bool("".join(text)) for text in cleaned])):
         raise JouleRouteError("There are no texts to compare on.")
     related = groups_of([cleaned[row] for row in rows], [named[row] for row in rows])
-    return [cleaned[rows[position]] for position in one_of_each(related, seed=0)]
+    has_label = np.array([bool(names[row]) for row in rows])
+    drawn = has_label | ~np.isin(related, related[has_label])  # a labelled row stands for its group
+    rows = rows[drawn][one_of_each(related[drawn], seed=0)]
+
+    given, renamed = set(names) - {""}, (router.columns or {}).get("renamed", {})
+    class_of = label_names.match(given, router.classes, renamed)
+    unseen = sorted(given - class_of.keys())
+    class_of |= {label: index for index, label in enumerate(unseen, len(router.classes))}
+    found = np.array([class_of.get(names[row], -1) for row in rows])
+    return Sample([cleaned[row] for row in rows], found, unseen, len(cleaned) - len(rows))
 
 
-def _group_name(group: Any) -> str:
+def cells(values: Iterable[Any] | None, rows: int, name: str) -> list[str]:
     """Blank for a missing value: None, or NaN, NaT or pandas' NA, which do not equal themselves."""
-    equal = group == group
-    return str(group) if group is not None and isinstance(equal, bool | np.bool_) and equal else ""
+    found = []
+    for value in [None] * rows if values is None else values:
+        present = isinstance(equal := value == value, bool | np.bool_) and equal
+        found.append(as_text(str(value) if isinstance(value, tuple) else value) if present else "")
+    if len(found) != rows:
+        raise JouleRouteError(f"There are {rows:,} texts, and {len(found):,} {name}.")
+    return found
 
 
 def thresholds_of(router: Certifiable) -> list[float]:
@@ -109,8 +142,7 @@ def at_full_depth(
     router: Certifiable, texts: list[Text], classes: list[str] | None = None
 ) -> np.ndarray:
     """Its answers, as positions in `classes` if those are its own in another order."""
-    gate = replace(router.gate, threshold=thresholds_of(router)[0])
-    answers = router.run(texts, gate).probabilities.argmax(1)
+    answers = router.run(texts, router.gate.at(thresholds_of(router)[0])).probabilities.argmax(1)
     if not classes or sorted(classes) != sorted(router.classes):  # they were renamed
         return answers
     return np.array([classes.index(name) for name in router.classes])[answers]
@@ -136,7 +168,7 @@ def certify(
     Its threshold is the loosest that passes, and unless `loosen`, no looser than the router's.
     """
     held = router.guarantee or Guarantee(tolerance)
-    counts, gate = count(router, texts, reference), router.gate
+    (counts, traffic), gate = count(router, texts, reference), router.gate
     chosen, arithmetic = counts.passing(tolerance), router.engine.arithmetic
     if not loosen:
         chosen = no_looser(gate.kind, chosen, router.threshold)
@@ -161,32 +193,55 @@ def certify(
         tolerance=tolerance,
         certificates={arithmetic: counts},
         thresholds={arithmetic: threshold},
+        traffic=traffic[threshold],
     )
-    return guarantee, replace(gate, threshold=threshold)
+    return guarantee, gate.at(threshold)
 
 
-def count(router: Certifiable, texts: list[Text], reference: np.ndarray) -> Certificate:
-    """How many answers differ from `reference` at each threshold.
+def count(
+    router: Certifiable, texts: list[Text], reference: np.ndarray
+) -> tuple[Certificate, dict[float, Traffic]]:
+    """How many answers differ from `reference` at each threshold, and what the answers are."""
+    gates, classes = [*map(router.gate.at, thresholds_of(router))], len(router.classes)
+    answers, layers, _, _ = _sweep(router, texts, gates, abstains=False)
+    guard = ClassGuard(classes, router.guarantee.protect if router.guarantee else [])
+    traffic = {g.threshold: Traffic.of(a, at, classes) for g, a, at in zip(gates, answers, layers)}
+    return Certificate.of(gates, answers != reference, reference, guard), traffic
 
-    Going from the loosest threshold to full depth, only the texts whose head might no longer let
+
+def count_errors(router: Certifiable, sample: Sample) -> ErrorBound:
+    """How many labelled texts are answered at each confidence, and how many of them wrongly."""
+    texts = [sample.texts[row] for row in sample.labelled]
+    guesses, _, confidence, readable = _sweep(router, texts, GATES, abstains=True)
+    answered = np.array([*map(reaches, confidence, GATES)]) & readable
+    return ErrorBound.of(answered, guesses != sample.labels[sample.labelled])
+
+
+def _sweep(
+    router: Certifiable, texts: list[Text], gates: Sequence[Gate], abstains: bool
+) -> tuple[np.ndarray, ...]:
+    """As (gates, texts): each class, layer and confidence. Then what the loosest gate answers.
+
+    Going from the loosest gate to the strictest, only the texts whose head might no longer let
     them leave are routed again. So this needs nothing but the router's answers.
     """
-    gates, changed = [replace(router.gate, threshold=t) for t in thresholds_of(router)], []
-    answers = Answers(np.zeros((len(texts), len(router.classes))), np.full(len(texts), -1))
+    (probabilities, layer), answered = router.joined(texts, gates[-1], abstains)
+    found, layers = [], router.engine.layers
     for gate in tqdm(gates[::-1], desc="certifying", delay=2, mininterval=1):
-        settled = _still_leaves(answers.probabilities, gate) & (answers.layer >= 0)
-        rows = np.flatnonzero(~settled & (answers.layer < router.engine.layers[-1]))
-        again = router.run([texts[row] for row in rows], gate)
-        answers.probabilities[rows], answers.layer[rows] = again
-        changed.append(answers.probabilities.argmax(1) != reference)
-    guard = ClassGuard(len(router.classes), router.guarantee.protect if router.guarantee else [])
-    return Certificate.of(gates, np.array(changed[::-1]), reference, guard)
+        settled = _still_leaves(probabilities, np.searchsorted(layers, layer), gate, len(layers))
+        rows = np.flatnonzero(~settled & (layer < layers[-1]))
+        again, _ = router.joined([texts[row] for row in rows], gate, abstains)
+        probabilities[rows], layer[rows] = again
+        found.append((probabilities.argmax(1), layer.copy(), probabilities.max(1)))
+    return *map(np.array, zip(*found[::-1])), answered
 
 
-def _still_leaves(probabilities: np.ndarray, gate: Gate) -> np.ndarray:
+def _still_leaves(
+    probabilities: np.ndarray, head: np.ndarray, gate: Gate, heads: int
+) -> np.ndarray:
     """Whether an answer given under a looser gate surely passes this one. False is always safe."""
     if gate.kind == "entropy":
-        return entr(probabilities).sum(1) < gate.threshold - _ROUNDING
+        return entr(probabilities).sum(1) < gate.limits(heads)[head] - _ROUNDING
     if gate.kind in ("confidence", "agreement"):
         return probabilities.max(1) >= gate.threshold + _ROUNDING
     return np.zeros(len(probabilities), bool)

@@ -24,12 +24,14 @@ from jouleroute.text import Text
 if TYPE_CHECKING:
     from jouleroute.backbones.loading import Model
     from jouleroute.models.heads import Heads
-    from jouleroute.models.lexical import Lexical
 
 
 class Answers(NamedTuple):
     probabilities: np.ndarray  # (texts, classes), from the head that answered
     layer: np.ndarray  # (texts,), counted from 1; 0 where no layer ran
+
+
+Guesses = tuple[Answers, np.ndarray]  # and for each text, whether it may be given as an answer
 
 
 class Engine(ABC):
@@ -51,7 +53,7 @@ class Engine(ABC):
         """For each input, whether it has no token that the model knows."""
         return np.zeros(len(inputs), bool)
 
-    def abstain(self, inputs: list[Any], gate: Gate) -> tuple[Answers, np.ndarray]:
+    def abstain(self, inputs: list[Any], gate: Gate) -> Guesses:
         """As `run` under a confidence gate, and whether each guess may be given as an answer."""
         guesses = self.run(inputs, gate)
         return guesses, reaches(guesses.probabilities.max(1), gate) & ~self.unreadable(inputs)
@@ -62,18 +64,15 @@ class Engine(ABC):
 
 
 class LexicalEngine(Engine):
-    """TF-IDF has no layers, so it answers at layer 0 whatever the gate."""
+    """The TF-IDF that earlier releases saved. It answers at layer 0, whatever the gate."""
 
     arithmetic, layers = "float32", (0,)
 
-    def __init__(self, lexical: "Lexical"):
-        self.lexical = lexical
-
-    @classmethod
-    def load(cls, folder: Path) -> "LexicalEngine":
+    def __init__(self, folder: Path):
         from jouleroute.models.lexical import Lexical  # scikit-learn is slow to import
 
-        return cls(Lexical.load(folder / saved.LEXICAL))
+        path = folder / saved.LEXICAL
+        self.lexical, self.stored = Lexical.load(path), path.read_bytes()
 
     def encode(self, texts: Sequence[Text]) -> list[Text]:
         return list(texts)
@@ -82,7 +81,7 @@ class LexicalEngine(Engine):
         return Answers(self.lexical.probabilities(inputs), np.zeros(len(inputs), int))
 
     def save(self, folder: Path, with_model: bool) -> None:
-        self.lexical.save(folder / saved.LEXICAL)
+        (folder / saved.LEXICAL).write_bytes(self.stored)
 
 
 def pickled_as(opener: Callable[..., Engine], *arguments: Any) -> tuple[Any, ...]:
@@ -124,14 +123,22 @@ class GraphEngine(Engine):
         return self._encode(texts)
 
     def run(self, inputs: list[Encoded], gate: Gate) -> Answers:
+        return Answers(*self._outputs(inputs, gate)[:2])
+
+    def abstain(self, inputs: list[Encoded], gate: Gate) -> Guesses:
+        """Only for a graph that was traced to abstain."""
+        probabilities, layers, answered = self._outputs(inputs, gate)
+        return Answers(probabilities, layers), answered
+
+    def _outputs(self, inputs: list[Encoded], gate: Gate) -> list[np.ndarray]:
         threshold, parts = {"threshold": np.array(gate.threshold, "f4")}, batches(inputs)
         feeds = (padded([inputs[row] for row in rows], self._typed) for rows in parts)
-        probabilities, layers = zip(*(self._session.run(None, feed | threshold) for feed in feeds))
+        by_batch = [self._session.run(None, feed | threshold) for feed in feeds]
         back = np.concatenate(parts).argsort()
-        answers = Answers(np.concatenate(probabilities)[back], np.concatenate(layers)[back])
-        if not np.isfinite(answers.probabilities).all():
+        outputs = [np.concatenate(output)[back] for output in zip(*by_batch)]
+        if not np.isfinite(outputs[0]).all():
             raise JouleRouteError("A head gave NaN or infinite logits.")
-        return answers
+        return outputs
 
 
 class ExportEngine(GraphEngine):

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import warnings
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import require_share
 from jouleroute.exits.gates import Gate
 from jouleroute.exporting import exporting
 from jouleroute.exporting.exporting import UNEXPORTED, fail_check, refuse
 from jouleroute.exporting.readme import readme
 from jouleroute.files import file_hash, read_json, write_file
 from jouleroute.routing import certifying, saved
-from jouleroute.routing.certifying import Certifiable
+from jouleroute.routing.certifying import AnyRouter, Certifiable, Sample
 from jouleroute.routing.engine import ExportEngine, GraphEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text
@@ -38,7 +40,7 @@ def require_possible(
     if isinstance(engine, ExportEngine):
         raise JouleRouteError("This router is already an export. Export the one that it came from.")
     if not (engine.model and engine.heads):
-        refuse("it is TF-IDF, which has no layers")
+        refuse("it is an earlier release's TF-IDF. Run again for one that can be")
     from jouleroute.exporting import exit_graph  # it imports PyTorch
 
     if reason := exit_graph.obstacle(engine.model, engine.heads, router.gate):
@@ -54,7 +56,7 @@ def require_possible(
 
 
 def trace(
-    router: Certifiable, gate: Gate, precision: str, pairs: bool
+    router: Certifiable, gate: Gate, precision: str, pairs: bool, abstains: bool
 ) -> tuple[Any, str, GraphEngine]:
     """A float32 router's ONNX model, its tokenizer as JSON, and an engine that runs those two."""
     from jouleroute.backbones.linear import arithmetic
@@ -64,7 +66,7 @@ def trace(
     model, heads, int8 = router.engine.model, router.engine.heads, precision == "int8"
     assert model and heads
     tokenizer, blank = exporting.portable_tokenizer(model.backbone), Graph(int8, int8)
-    graph = exit_graph.trace(model, heads, gate, blank, len(router.classes), pairs)
+    graph = exit_graph.trace(model, heads, gate, blank, len(router.classes), pairs, abstains)
     exporting.require_one_file(graph, int8)
     about = (exporting.encoder(tokenizer), arithmetic(precision, "cpu"), heads.layers)
     return graph, tokenizer, GraphEngine(graph.SerializeToString(), *about)
@@ -89,7 +91,7 @@ def check(router: Certifiable, exported: Certifiable, texts: list[Text]) -> None
 def _check_answers(
     router: Certifiable, exported: Certifiable, texts: list[Text], threshold: float
 ) -> None:
-    gate, bug = replace(router.gate, threshold=threshold), f"{UNEXPORTED}, and report this as a bug"
+    gate, bug = router.gate.at(threshold), f"{UNEXPORTED}, and report this as a bug"
     expected, found = router.run(texts, gate), exported.run(texts, gate)
     same = expected.layer == found.layer
     gaps = np.abs(expected.probabilities - found.probabilities).max(1)
@@ -126,13 +128,49 @@ def certify(
     elif held:  # only float32's counts are of this file's arithmetic
         counts = {k: v for k, v in held.certificates.items() if k == arithmetic == "float32"}
         held = replace(held, tolerance=tolerance, certificates=counts, thresholds={})
+        if held.traffic and gate != router.gate:
+            held = replace(held, traffic=replace(held.traffic, layers=None))
     if not (held and held.covers(gate, arithmetic, tolerance)):
         ways = "give unlabelled texts like those that it will meet (--data FILE)"
         if texts:
             ways = "give more texts (--data FILE) or a larger --tolerance"
             ways += "" if arithmetic == "float32" else ", or use --precision float32"
         warnings.warn(f"This export is uncertified. To certify it, {ways}.", stacklevel=3)
-    return held, gate
+    return held and replace(held, errors={}), gate
+
+
+def abstaining(
+    router: AnyRouter, precision: str, sample: Sample | None, max_error: float
+) -> AnyRouter:
+    """A copy of `router` under the gate that abstains. Labels may yet move its threshold."""
+    require_share(max_error)
+    twin = copy(router)
+    if sample and len(sample.labelled):
+        twin.gate = Gate("confidence", 1 - max_error)
+    elif sample or precision != "float32":
+        raise JouleRouteError(
+            f"To abstain in {precision}, this export's errors must be counted on labelled texts "
+            "that it was not trained on. Give --data FILE, with --label-column if need be."
+        )
+    else:
+        twin.gate = router.gate_for(max_error=max_error)
+    twin.threshold = twin.gate.threshold
+    return twin
+
+
+def bound_errors(
+    exported: Certifiable, sample: Sample | None, max_error: float
+) -> tuple[Guarantee, Gate]:
+    """The guarantee and the gate of an export that abstains: by `sample`, or by stored counts."""
+    held, arithmetic = exported.guarantee, exported.engine.arithmetic
+    if sample and len(sample.labelled):
+        bound = certifying.count_errors(exported, sample)
+    elif sample or not held:
+        raise JouleRouteError("Only labelled texts can certify an export that abstains.")
+    else:
+        bound = held.errors[arithmetic]
+    tolerance = certifying.tolerance_for(held, None)
+    return Guarantee(tolerance, errors={arithmetic: bound}), bound.gate(max_error)
 
 
 def describe(exported: Certifiable, folder: Path, source: Path | None) -> saved.Export:
@@ -148,8 +186,8 @@ def describe(exported: Certifiable, folder: Path, source: Path | None) -> saved.
 def write(folder: Path, graph: Any, tokenizer: str, export: saved.Export) -> None:
     gate, arithmetic = export.gate, export.arithmetic
     exporting.set_default_threshold(graph, gate.threshold)
-    certificate = export.guarantee.summary(gate, arithmetic) if export.guarantee else None
-    words = readme(export.layers[-1], arithmetic, gate, export.pairs, certificate)
+    joined = export.columns["text"] if export.columns else []
+    words = readme(export.layers[-1], arithmetic, gate, export.pairs, export.certificate, joined)
     with saved.replacing(folder, saved.EXPORT) as scratch:
         write_file(scratch / saved.GRAPH, graph.SerializeToString())
         write_file(scratch / saved.TOKENIZER, tokenizer)

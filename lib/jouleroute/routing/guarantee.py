@@ -1,6 +1,6 @@
 """What a router promises: which thresholds are certified, for which arithmetic, against what."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -71,8 +71,8 @@ class Guarantee:
             original = Original(ModelSpec(**original["spec"]), original["fingerprint"])
         errors = {name: ErrorBound(**one) for name, one in stored.get("errors", {}).items()}
         traffic = Traffic(**stored["traffic"]) if stored.get("traffic") else None
-        parts = {"certificates": counts, "original": original, "errors": errors, "traffic": traffic}
-        return cls(**stored | parts)
+        held = replace(cls(**stored), certificates=counts, original=original)
+        return replace(held, errors=errors, traffic=traffic)
 
     @property
     def own_reference(self) -> bool:
@@ -92,8 +92,12 @@ class Guarantee:
             covered = covered or certificate.thresholds[:1]
         return bool(covered) and looseness(gate.kind) * (gate.threshold - covered[-1]) <= 0
 
-    def summary(self, gate: Gate, arithmetic: str) -> dict[str, Any] | None:
+    def summary(
+        self, gate: Gate, arithmetic: str, max_error: float | None = None
+    ) -> dict[str, Any] | None:
         """The certificate of this gate in plain figures, or None if it is not certified."""
+        if max_error:
+            return self.errors[arithmetic].summary(max_error)
         if not self.covers(gate, arithmetic, self.tolerance):
             return None
         counts, sign = self.certificates[arithmetic], looseness(gate.kind)

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -25,7 +25,7 @@ from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import log_probabilities, summarise
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.routing import saved
-from jouleroute.routing.engine import Answers, Engine, GraphEngine, pickled_as
+from jouleroute.routing.engine import Answers, Engine, GraphEngine, Guesses, pickled_as
 from jouleroute.routing.guarantee import Original
 from jouleroute.text import Text
 
@@ -103,19 +103,29 @@ class LiveEngine(ModelEngine):
         backbone, parts = self.model.backbone, []
         with _exclusive(self.model.device):
             for live in windows(backbone, inputs, self.chunk_tokens):
-                head_logits = partial(self._logits, live, backbone.unreadable(live.inputs))
+                words = self.heads.words and self.heads.words.logits([r.own for r in live.inputs])
+                head_logits = partial(self._logits, live, words, self.unreadable(live.inputs))
                 parts.append(exit_early(live, self.layers, head_logits, gate))
         logits, layers = map(np.concatenate, zip(*parts))
         return Answers(np.exp(log_probabilities(logits)), layers)
 
-    def _logits(self, live: Live, unreadable: np.ndarray, head: int) -> np.ndarray:
+    def unreadable(self, inputs: Sequence[Tokens]) -> np.ndarray:
+        return self.model.backbone.unreadable(inputs)
+
+    def _logits(self, live: Live, of_words: Any, unreadable: np.ndarray, head: int) -> np.ndarray:
+        heads, logits = self.heads, None if of_words is None else of_words[live.rows]
+        if live.layer:
+            index = head - bool(heads.words)
+            logits = heads.mixed(index, self._own_logits(live, index), logits)
+        assert logits is not None
+        return heads.where_readable(logits, unreadable[live.rows])
+
+    def _own_logits(self, live: Live, index: int) -> np.ndarray:
         """The head runs on the device, so that only its logits come back."""
-        if head < len(self._weight):
-            weight, bias = self._weight[head], self._bias[head]
-            logits = live.read(self.heads.pooling, lambda pooled: F.linear(pooled, weight, bias))
-        else:
-            logits = live.read(live.backbone.summary, live.backbone.classify)
-        return self.heads.where_readable(logits, unreadable[live.rows])
+        if index == len(self._weight):
+            return live.read(live.backbone.summary, live.backbone.classify)
+        weight, bias = self._weight[index], self._bias[index]
+        return live.read(self.heads.pooling, lambda pooled: F.linear(pooled, weight, bias))
 
 
 class Int8Engine(ModelEngine, GraphEngine):
@@ -123,8 +133,20 @@ class Int8Engine(ModelEngine, GraphEngine):
 
     def __init__(self, model: Model, heads: Heads, gate: Gate, classes: int):
         self.model, self.heads, self.options = model, heads, (gate, classes)
-        graph, encode = _int8_graph(model, heads, gate, classes), partial(_encode, model)
-        super().__init__(graph, encode, model.arithmetic, heads.layers, torch.get_num_threads())
+        super().__init__(*self._parts(gate, abstains=False))
+
+    def abstain(self, inputs: list[Encoded], gate: Gate) -> Guesses:
+        return self._abstaining.abstain(inputs, gate)
+
+    @cached_property
+    def _abstaining(self) -> GraphEngine:
+        """A gate's kind is part of a graph, so abstaining takes another."""
+        return GraphEngine(*self._parts(Gate("confidence", 1), abstains=True))
+
+    def _parts(self, gate: Gate, abstains: bool) -> tuple[Any, ...]:
+        model, heads, threads = self.model, self.heads, torch.get_num_threads()
+        graph = _int8_graph(model, heads, gate, self.options[1], abstains)
+        return graph, partial(_encode, model), model.arithmetic, heads.layers, threads
 
 
 def engine_for(
@@ -132,6 +154,8 @@ def engine_for(
 ) -> ModelEngine:
     """In int8 the whole router runs as one graph, which is faster, wherever it can be one."""
     outputs = heads.weight.shape[1] if len(heads.weight) else len(model.source.classes or [])
+    outputs = len(heads.words.bias) if heads.words else outputs
+    gate.require_heads(len(heads.layers))
     if outputs != classes:
         raise JouleRouteError(f"{classes} classes are named for {outputs} outputs.")
     if _runs_as_graph(model, heads, gate):
@@ -141,7 +165,7 @@ def engine_for(
 
 def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]], np.ndarray]:
     """From texts to logits as (rows, heads, classes). In int8 they are an export's, to the bit."""
-    if heads.shares is None or not _runs_as_graph(model, heads, FULL_DEPTH):
+    if not _as_exported(heads) or not _runs_as_graph(model, heads, FULL_DEPTH):
         return partial(uncached_logits, model.backbone, heads)
     session = open_session(_int8_graph(model, heads, None, classes), torch.get_num_threads())
 
@@ -233,14 +257,23 @@ def _runs_as_graph(model: Model, heads: Heads, gate: Gate) -> bool:
     return not exit_graph.obstacle(model, heads, gate)
 
 
-def _int8_graph(model: Model, heads: Heads, gate: Gate | None, classes: int) -> bytes:
+def _as_exported(heads: Heads) -> bool:
+    """Whether int8 rounds the embeddings too, as an export does.
+
+    The other heads are the replications' or an earlier release's, whose stored int8 counts hold
+    only for float32 embeddings.
+    """
+    return heads.shares is not None or heads.words is not None
+
+
+def _int8_graph(
+    model: Model, heads: Heads, gate: Gate | None, classes: int, abstains: bool = False
+) -> bytes:
     from jouleroute.backbones.tracing import Graph
     from jouleroute.exporting import exit_graph
 
-    # An export rounds the embeddings too. Heads with no `shares` are the replications' or an
-    # earlier release's, whose stored int8 counts hold only for float32 embeddings.
-    graph = Graph(int8=True, int8_tables=heads.shares is not None)
-    return exit_graph.trace(model, heads, gate, graph, classes, pairs=True).SerializeToString()
+    graph = Graph(int8=True, int8_tables=_as_exported(heads))
+    return exit_graph.trace(model, heads, gate, graph, classes, True, abstains).SerializeToString()
 
 
 def _encode(model: Model, texts: Sequence[Text]) -> list[Encoded]:

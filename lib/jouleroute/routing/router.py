@@ -5,7 +5,7 @@ PyTorch is imported only where it is used, since an exported router runs without
 
 import shutil
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import replace
@@ -16,19 +16,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.abstaining import require_share
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.routing import auditing, certifying, exports, saved
-from jouleroute.routing.engine import Answers, Engine, ExportEngine, LexicalEngine
+from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses, LexicalEngine
 from jouleroute.routing.guarantee import Guarantee
-from jouleroute.text import Text, clean
+from jouleroute.text import Text, cleaned
 
 if TYPE_CHECKING:
     from jouleroute.backbones.loading import Model
     from jouleroute.models.heads import Heads
 
 TEXTS_AT_ONCE = 1024
-_OF_TABLES = ("columns", "column_names")  # pandas and Polars; Arrow and datasets
 
 
 class Decision(NamedTuple):
@@ -53,6 +53,7 @@ class Router:
 
         `columns` names those that its run read, so that a later file needs no flags.
         """
+        gate.require_heads(len(engine.layers))
         self.engine, self.gate, self.guarantee = engine, gate, guarantee
         self.classes, self.depth, self.threshold = list(classes), engine.layers[-1], gate.threshold
         self.pairs, self.columns = pairs, columns
@@ -89,7 +90,7 @@ class Router:
     @property
     def current_gate(self) -> Gate:
         """The gate at `threshold`, which the user or another precision may have changed."""
-        return replace(self.gate, threshold=self.threshold)
+        return self.gate.at(self.threshold)
 
     # Routing
 
@@ -131,19 +132,6 @@ class Router:
         answers.probabilities[~answered] = np.nan
         return answers
 
-    def guesses(
-        self,
-        texts: Iterable[Text],
-        threshold: float | None = None,
-        *,
-        tolerance: float | None = None,
-        battery: float | None = None,
-        max_error: float | None = None,
-    ) -> tuple[Answers, np.ndarray]:
-        """As `answers` with no NaN, and whether each text is answered: all, unless it abstains."""
-        gate = self.gate_for(threshold, tolerance, battery, max_error)
-        return self.joined(texts, gate, bool(max_error or self.max_error))
-
     def decisions(self, answers: Answers, answered: np.ndarray | None = None) -> list[Decision]:
         """A text that is not `answered`, or whose probabilities are NaN, gets no label."""
         confidence = answers.probabilities.max(1).astype("f4")
@@ -156,17 +144,13 @@ class Router:
         """The answers under exactly this gate, with no look at the certificate."""
         return self.joined(texts, gate, abstains=False)[0]
 
-    def joined(
-        self, texts: Iterable[Text], gate: Gate, abstains: bool
-    ) -> tuple[Answers, np.ndarray]:
+    def joined(self, texts: Iterable[Text], gate: Gate, abstains: bool) -> Guesses:
         """As `run`, and whether each text is answered."""
         none = Answers(np.zeros((0, len(self.classes)), "f4"), np.zeros(0, int))
         answers, answered = zip((none, np.zeros(0, bool)), *self._route(texts, gate, abstains))
         return Answers(*map(np.concatenate, zip(*answers))), np.concatenate(answered)
 
-    def _route(
-        self, texts: Iterable[Text], gate: Gate, abstains: bool
-    ) -> Iterator[tuple[Answers, np.ndarray]]:
+    def _route(self, texts: Iterable[Text], gate: Gate, abstains: bool) -> Iterator[Guesses]:
         for inputs in self._encoded(texts):
             if abstains:
                 yield self.engine.abstain(inputs, gate)
@@ -187,24 +171,8 @@ class Router:
         yield inputs
 
     def cleaned(self, texts: Iterable[Text]) -> Iterator[Text]:
-        """The texts as the engine gets them. Anything that is no text is refused."""
-        if isinstance(texts, str):
-            raise JouleRouteError("Give a list of texts, even for one: router([text]).")
-        if isinstance(texts, Mapping) or any(hasattr(texts, name) for name in _OF_TABLES):
-            raise JouleRouteError(
-                f"Give one column of the {type(texts).__name__}, as in router(table['text']). "
-                "For pairs, zip two columns."
-            )
-        for number, text in enumerate(texts, 1):
-            paired = isinstance(text, tuple | list) and len(text) == 2
-            for part in text if paired else [text]:
-                if not isinstance(part, str):
-                    raise JouleRouteError(f"Text {number} is {type(part).__name__}, not a string.")
-            if self.pairs is not None and paired != self.pairs:
-                wanted = "pairs of texts (--pair-column)" if self.pairs else "single texts"
-                found = "a pair" if paired else "a single text"
-                raise JouleRouteError(f"This router takes {wanted}, and text {number} is {found}.")
-            yield clean(text)
+        """The texts as the engine gets them."""
+        return cleaned(texts, self.pairs)
 
     def gate_for(
         self,
@@ -215,6 +183,7 @@ class Router:
     ) -> Gate:
         """The gate that a call with these options uses. It warns if that is not certified."""
         if (max_error := self.max_error if max_error is None else max_error) is not None:
+            require_share(max_error)
             certifying.refuse_beside_max_error(self, threshold, tolerance, battery)
             return certifying.error_bound(self).gate(max_error)
         arithmetic, guarantee = self.engine.arithmetic, self.guarantee
@@ -231,7 +200,7 @@ class Router:
             if self.gate.kind != "entropy":
                 raise JouleRouteError(f"A battery needs an entropy gate, not {self.gate.kind}.")
             threshold = threshold_at(battery, threshold, self.battery_threshold)
-        gate = replace(self.gate, threshold=threshold)
+        gate = self.gate.at(threshold)
         if guarantee and not guarantee.covers(gate, arithmetic, tolerance or guarantee.tolerance):
             message = f"Threshold {threshold:.4g} in {arithmetic} is not certified for a tolerance"
             if guarantee.other_router:
@@ -294,7 +263,7 @@ class Router:
             engine = ExportEngine(folder, stored)
         elif (stored := saved.read(folder)).model is None:
             _refuse_options(f"{folder} is TF-IDF", "float32", model, device, precision)
-            engine = LexicalEngine.load(folder)
+            engine = LexicalEngine(folder)
         else:
             from jouleroute.routing import live
 
@@ -413,16 +382,27 @@ class Router:
         """
         folder = Path(folder).expanduser()
         exports.require_possible(self, folder, precision, texts is not None, tolerance)
-        kept = [] if texts is None else certifying.distinct(self, texts)
+        sample = None if texts is None else certifying.distinct(self, texts, groups, labels)
+        kept = sample.texts if sample else []
         pairs = bool(kept and not isinstance(kept[0], str)) if self.pairs is None else self.pairs
-        router = self.in_float32("cpu")
+        router, abstains = self.in_float32("cpu"), max_error is not None
+        if max_error is not None:
+            certifying.refuse_beside_max_error(self, tolerance)
+            router = exports.abstaining(router, precision, sample, max_error)
+        elif labels is not None:
+            raise JouleRouteError("An export's labels have no effect without a maximum error.")
         by_stored_counts = tolerance is not None and not kept
         gate = router.gate_for(tolerance=tolerance) if by_stored_counts else router.current_gate
 
-        graph, tokenizer, engine = exports.trace(router, gate, precision, pairs)
+        graph, tokenizer, engine = exports.trace(router, gate, precision, pairs, abstains)
         exported = Router(engine, self.classes, gate, self.guarantee, pairs, self.columns)
         exports.check(router, exported, kept)
-        exported.guarantee, exported.gate = exports.certify(router, exported, kept, tolerance)
+        exported.max_error = max_error
+        exported.guarantee, exported.gate = (
+            exports.bound_errors(exported, sample, max_error)
+            if max_error
+            else exports.certify(router, exported, kept, tolerance)
+        )
 
         source = self.folder
         # A rival from an earlier release holds no reference, and finds one only where it lies.
@@ -442,34 +422,45 @@ class Router:
         labels: Iterable[Any] | None = None,
         max_error: float | None = None,
     ) -> auditing.Audit:
-        """Test the certificate on unlabelled texts. `save` gets a router certified on them.
+        """Test the certificate on new texts. `save` gets a router certified on them.
 
         `reference`, at full depth, stands in for the model that the certificate is against.
-        Related texts count once, as do those with the same value in `groups`.
+        Related texts count once, as do those with the same value in `groups`. With `labels` it is
+        scored too, and with `max_error` the verdict is about that bound instead.
         """
-        tolerance = certifying.tolerance_for(self.guarantee, tolerance)
         export = self.engine if isinstance(self.engine, ExportEngine) else None
         if save is not None:
             files = exports.FILES if export else [saved.ROUTER, saved.HEADS]
             saved.require_room(save := Path(save).expanduser(), files[0], files)
-        given = list(self.cleaned(texts))
-        kept = certifying.distinct(self, given, groups)
-        held = replace(self.guarantee or Guarantee(tolerance), other_router=self.is_rival)
-        reference, against = auditing.choose_reference(self, reference, held, save is not None)
-        expected = certifying.at_full_depth(reference, kept, self.classes)
-        result = auditing.judge(self, kept, expected, tolerance, against, len(given) - len(kept))
+        if (max_error := self.max_error if max_error is None else max_error) is not None:
+            self.gate_for(tolerance=tolerance, max_error=max_error)
+        tolerance = certifying.tolerance_for(self.guarantee, tolerance)
+        sample, renewed = certifying.distinct(self, texts, groups, labels), copy(self)
+        if not max_error or (save is not None and not self.max_error):
+            held = replace(self.guarantee or Guarantee(tolerance), other_router=self.is_rival)
+            reference, against = auditing.choose_reference(self, reference, held, save is not None)
+            expected = certifying.at_full_depth(reference, sample.texts, self.classes)
+            renewed.guarantee, renewed.reference = held, reference
+        if max_error:
+            result = auditing.judge_errors(self, sample, max_error)
+        else:
+            result = auditing.judge(self, sample, expected, tolerance, against)
         if save is None:
             return result
 
-        renewed = copy(self)
-        renewed.guarantee, renewed.reference = held, reference
-        renewed.guarantee, renewed.gate = certifying.certify(renewed, kept, expected, tolerance)
-        renewed.threshold = renewed.gate.threshold
+        if self.max_error:
+            held, gate = exports.bound_errors(self, sample, self.max_error)
+        else:
+            held, gate = certifying.certify(renewed, sample.texts, expected, tolerance)
+            if len(sample.labelled) and self.model:
+                errors = {self.engine.arithmetic: certifying.count_errors(self, sample)}
+                held = replace(held, errors=errors)
+        renewed.guarantee, renewed.gate, renewed.threshold = held, gate, gate.threshold
         if export:
-            exports.write_again(export, renewed.gate, renewed.guarantee, Path(save))
+            exports.write_again(export, gate, held, Path(save))
         else:
             renewed.save(save)
-        return replace(result, saved_threshold=renewed.threshold)
+        return replace(result, saved_threshold=gate.threshold)
 
 
 def _refuse_options(

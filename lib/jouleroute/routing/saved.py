@@ -35,7 +35,7 @@ _FORMAT_1_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "config
 
 @dataclass(frozen=True)
 class Description:
-    """`model` is None for a TF-IDF router. `pairs` is None where either kind of text will do."""
+    """`model` is None for an earlier release's TF-IDF, and `pairs` where any text will do."""
 
     model: ModelSpec | None
     fingerprint: str | None
@@ -94,6 +94,11 @@ class Export:
     columns: dict[str, Any] | None = None
     max_error: float | None = None  # with one, the graph has the output `answered`
 
+    @property
+    def certificate(self) -> dict[str, Any] | None:
+        held = self.guarantee
+        return held.summary(self.gate, self.arithmetic, self.max_error) if held else None
+
 
 def is_export(folder: Path) -> bool:
     return (folder / GRAPH).exists() and not (folder / ROUTER).exists()
@@ -107,13 +112,14 @@ def version(folder: Path) -> bytes | None:
 
 def write_export(folder: Path, export: Export) -> None:
     """The first keys are for whoever serves the graph; `jouleroute` is for this package."""
-    guarantee, gate = export.guarantee, export.gate
+    gate = export.gate
     content = {
         "format": EXPORT_FORMAT,
         "id2label": dict(enumerate(export.classes)),
         "gate": gate.kind,
         "threshold": gate.threshold,
-        "certificate": guarantee.summary(gate, export.arithmetic) if guarantee else None,
+        "certificate": export.certificate,
+        "columns": export.columns and export.columns["text"],
         "jouleroute": asdict(export),
     }
     seal(folder / EXPORT, content | {"certified": content["certificate"] is not None})

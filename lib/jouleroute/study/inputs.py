@@ -106,8 +106,8 @@ def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
 
     if not settings.data:
         raise JouleRouteError("This study names no data. Give --data FILE.")
-    columns = settings.text_column, settings.label_column, settings.pair_column
-    wanted = Wanted(*columns, group=settings.group_column)
+    others = {role: getattr(settings, f"{role}_column") for role in ("label", "pair", "group")}
+    wanted = Wanted.of(settings.text_column, **others)
     read = usable.read(settings.data, settings.test_data, wanted, settings.encoding)
     classes, class_of = own.classes_of(read, model_classes, settings.label_map or {})
     shares, seed, kept = settings.shares, settings.split_seed, settings.released_split

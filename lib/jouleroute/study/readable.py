@@ -35,16 +35,24 @@ def choose_model(run: Run, task: Task | None = None) -> None:
         run.manifest["reason"] = None  # an earlier choice no longer holds
     if settings.model != DEFAULT or settings.adapter:
         return
+    task = task or inputs.load_task(settings)
+    if run.model_named:
+        require_readable(settings, _default_tokenizer(), task)
+    elif reason := needs_multilingual(task):
+        run.settings, run.manifest["reason"] = replace(settings, model=MULTILINGUAL), reason
+        print(reason, file=sys.stderr)
+
+
+def needs_multilingual(task: Task) -> str | None:
+    """Why the default model has to give way on these texts, if it has to."""
+    trouble = _trouble(_default_tokenizer(), sample(task))
+    return trouble and f"The model is {MULTILINGUAL}, since the default {trouble}."
+
+
+def _default_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
-    task = task or inputs.load_task(settings)
-    tokenizer = AutoTokenizer.from_pretrained(sources.locate(DEFAULT), trust_remote_code=False)
-    if run.model_named:
-        require_readable(settings, tokenizer, task)
-    elif trouble := _trouble(tokenizer, sample(task)):
-        run.settings = replace(settings, model=MULTILINGUAL)
-        run.manifest["reason"] = f"The model is {MULTILINGUAL}, since the default {trouble}."
-        print(run.manifest["reason"], file=sys.stderr)
+    return AutoTokenizer.from_pretrained(sources.locate(DEFAULT), trust_remote_code=False)
 
 
 def require_readable(settings: Settings, tokenizer: Any, task: Task) -> None:

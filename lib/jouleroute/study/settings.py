@@ -39,7 +39,7 @@ class Settings:
     task: Literal["sst2", "sample", "own"] = _in("01", "own")
     data: str | None = _in("01", None)
     test_data: str | None = _in("01", None)
-    text_column: str | None = _in("01", None)
+    text_column: str | list[str] | None = _in("01", None)
     pair_column: str | None = _in("01", None)
     label_column: str | None = _in("01", None)
     group_column: str | None = _in("01", None)
@@ -207,7 +207,7 @@ def _checked(name: str, value: Any) -> Any:
     if isinstance(value, Path) or (name.endswith("_column") and type(value) is int):
         value = str(value)
     value = list(value) if isinstance(value, tuple | range) else value
-    if name == "protect" and value is not None:
+    if value is not None and (name == "protect" or (name, type(value)) == ("text_column", list)):
         named = value if isinstance(value, list) else [value]
         value = [str(one) if type(one) in (int, float) else one for one in named]
     if complaint := _complaint(name, value):

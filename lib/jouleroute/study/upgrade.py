@@ -141,13 +141,13 @@ def _list_unhashed(content: dict[str, Any], folder: Path) -> None:
 def _with_choices(run: "Run", name: str, content: Any) -> Any:
     """Return the facts stored under `name`, with each choice that their release did not record."""
     if name == "task":
-        return {"mean_tokens": dict.fromkeys(content["rows"], math.nan)} | content
+        return {"mean_tokens": dict.fromkeys(content["rows"], math.nan), "unreadable": {}} | content
     if name == "heads":
         bits = math.log2(len(run.facts("task")["classes"]))
         steps = [0, *np.geomspace(1e-5, 0.1, 41), *np.arange(1, 70) / 100]
         grid = sorted({float(f"{step * bits:.2g}") for step in steps})
         schedule = {"learning_rate": 1e-3, "batch": 128, "epochs": 6, "least_steps": 300}
-        fixed = {"converged": False, "trained": True, "schedule": schedule}
+        fixed = {"converged": False, "trained": True, "schedule": schedule, "shape": []}
         return fixed | {"grid": grid, "measured_grid": grid} | content
     if name == "banking77":
         levels = [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99, 1.01]
@@ -169,6 +169,7 @@ def _with_choices(run: "Run", name: str, content: Any) -> Any:
 
 
 def _with_contenders(run: "Run", content: Any) -> Any:
+    content.setdefault("shapes", {})
     if "competing_gates" not in content:
         gates = content.get("gates", FIRST_GATES)
         content |= {"gates": gates, "competing_gates": gates, "measurement": "rivals"}

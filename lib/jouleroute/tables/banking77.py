@@ -1,12 +1,11 @@
 """The guarded protocol and the exploration beyond it (notebook 05)."""
 
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jouleroute.exits import guard, stats
+from jouleroute.exits import guard, selection, stats
 from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.outputs import Outputs
 from jouleroute.study.run import Run
@@ -77,7 +76,7 @@ def banking77_guard(run: Run) -> pd.DataFrame:
         gate = candidate_of(tune.seed(index), protocol)
         tuned = replay(tune.seed(index), gate)
         rows.append(
-            {"seed": seed, **asdict(gate)}
+            {"seed": seed, **gate.to_json()}
             | {"tuning_accuracy": tuned.correct.mean(), "tuning_layers": tuned.layer.mean()}
             | verdict(replay(calibration.seed(index), gate), protocol["limit"])
         )
@@ -148,7 +147,7 @@ def explore_candidates(run: Run) -> pd.DataFrame:
         tune = run.outputs(f"explore.{features}.tune")
         gates = guard.candidates(facts["exploration"]["levels"], range(1, tune.depth // 2 + 1))
         gate = cautious_policy(run, tune, gates, facts["rows"]["fresh"])
-        row = {"features": features, "gates": len(gates), "depth": tune.depth, **asdict(gate)}
+        row = {"features": features, "gates": len(gates), "depth": tune.depth, **gate.to_json()}
         rows.append(row | on_test(replay(tune, gate)))
     table = pd.DataFrame(rows)
     close = table[table.accuracy >= table.accuracy.max() - facts["measured_protocol"]["slack"]]
@@ -159,7 +158,7 @@ def explore_result(run: Run) -> pd.DataFrame:
     """The one chosen policy, on the fresh guard rows and on the test rows."""
     chosen = run.table("explore_candidates").query("chosen").iloc[0]
     gate, limit = gate_of(chosen), run.facts("banking77")["measured_protocol"]["limit"]
-    row = {"features": chosen.features, "depth": chosen.depth, **asdict(gate)}
+    row = {"features": chosen.features, "depth": chosen.depth, **gate.to_json()}
     row |= verdict(replay(run.outputs("explore.fresh"), gate), limit)
     return pd.DataFrame([row | on_test(replay(run.outputs("explore.test"), gate))])
 
@@ -182,7 +181,7 @@ def intents_trained(run: Run) -> pd.DataFrame:
     facts = run.facts("banking77")
     gates = guard.candidates(facts["trained_levels"], range(1, choosing.depth // 2 + 1))
     gate = cautious_policy(run, choosing, gates, len(guarding.ids))
-    row = {"depth": test.depth, "choosing_rows": len(choosing.ids), **asdict(gate)}
+    row = {"depth": test.depth, "choosing_rows": len(choosing.ids), **gate.to_json()}
     row |= verdict(replay(guarding, gate), facts["measured_protocol"]["limit"])
     return pd.DataFrame([row | on_test(replay(test, gate))])
 
@@ -197,4 +196,21 @@ def intents_cut(run: Run) -> pd.DataFrame:
         low, high = stats.paired_interval(lead)
         change = {"change": lead.mean(), "change_low": low, "change_high": high}
         rows.append({"layers": depth, **scored(right), **change})
+    return pd.DataFrame(rows)
+
+
+def intents_shaped(run: Run) -> pd.DataFrame:
+    """The trained encoder under three gates: each certified on the guard's rows, then tested."""
+    facts, classes, rows = run.facts("intents"), len(run.facts("banking77")["classes"]), []
+    for design, (stem, shape) in facts["designs"].items():
+        guarding, test = (run.outputs(f"intents.{stem}{split}") for split in ("guard", "test"))
+        thresholds = selection.grid("entropy", classes, len(test.layers))
+        counts = selection.Certificate.count(guarding, "entropy", thresholds, shape=shape)
+        gate = Gate("entropy", counts.threshold(facts["tolerance"]), shape=shape)
+        exits = replay(test, gate)
+        rows.append({"design": design, "threshold": gate.threshold, **on_test(exits)})
+        rows[-1] |= {
+            "layers_p95": np.quantile(exits.layer, 0.95),
+            "differed": exits.disagrees.mean(),
+        }
     return pd.DataFrame(rows)

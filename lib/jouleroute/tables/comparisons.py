@@ -87,7 +87,7 @@ def rivals(run: Run) -> pd.DataFrame:
         exits, compared = answered(run, one), results.compare(key, "router")
         described = ("key", "name", "model", "kind", "arithmetic", "certified", "folder")
         row: dict[str, Any] = {name: getattr(one, name) for name in described}
-        row["threshold"] = one.gate.threshold if one.kind == "exit" else np.nan
+        row["threshold"] = one.gate.threshold if one.gated else np.nan
         tuned = "tune" in one.splits
         row["tune_accuracy"] = answered(run, one, "tune").correct.mean() if tuned else np.nan
         row |= scored(exits.correct) | {"layers": exits.layer.mean(), "gflop": gflop(run, one)}
@@ -102,14 +102,16 @@ def rivals(run: Run) -> pd.DataFrame:
 def questions(run: Run) -> list[tuple[str, str, str]]:
     """The pairs that notebook 06 compares, as (question, our key, their key)."""
     everyone = contenders.of(run)
-    ours = "narrow" if "narrow" in everyone else "best"
+    ours = (
+        "narrow" if "narrow" in everyone else "router" if everyone["router"].gate.shape else "best"
+    )
     fast = [one for one in everyone.values() if one.base == ours][-1]
     pairs = [("recommended", [*marked(run, "recommended"), "router"][0], "router")]
     pairs += [("training", "router", "untrained")]
     pairs += [
         ("best of each", fast.key, one.key)
         for one in everyone.values()
-        if one.kind == "fixed" and one.arithmetic == fast.arithmetic
+        if one.kind in ("fixed", "cascade") and one.arithmetic == fast.arithmetic
     ]
     # From the study's model at full depth to our fastest router, one change at a time.
     steps = ["full", *(["narrow-full"] if ours == "narrow" else []), ours, fast.key]
@@ -146,6 +148,7 @@ def of_benchmark(run: Run) -> Results:
 
     frames = {
         "seconds": frame(lambda timed: timed["seconds"]),
+        "latency_mean": frame(lambda timed: latencies(timed).mean(1)),
         "latency_median": frame(lambda timed: np.median(latencies(timed), axis=1)),
         "latency_p95": frame(lambda timed: np.quantile(latencies(timed), 0.95, axis=1)),
     }
@@ -167,7 +170,10 @@ def speed(run: Run) -> pd.DataFrame:
     record, results, rows = run.measurement("bench"), of_benchmark(run), []
     for key, one in results.contenders.items():
         timed, peak = record["timings"][key], record["peak_per_second"].get(one.precision)
-        seconds, operations = np.median(timed["seconds"]), timed["token_layers"] * one.operations
+        seconds, operations = (
+            np.median(timed["seconds"]),
+            timed["token_layers"] * (one.operations or 0),
+        )
         row = {"key": key, "name": one.name, "accuracy": results.correct(key).mean()}
         row |= {"seconds": seconds, "texts_per_second": len(timed["predictions"]) / seconds}
         row |= results.compare(key, REFERENCE)

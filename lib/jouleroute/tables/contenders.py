@@ -1,7 +1,7 @@
 """What is compared, and what each contender answered: in all, and class by class."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ class Contender:
     key: str
     name: str
     model: str  # the backbone's name
-    kind: Literal["exit", "fixed", "lexical"]
+    kind: Literal["exit", "cascade", "fixed", "lexical"]
     arithmetic: str = "float32"
     operations: int | None = None  # of one block, for one token
     gate: Gate = FULL_DEPTH
@@ -41,6 +41,7 @@ class Contender:
     load: Callable[[], Any] | None = field(default=None, repr=False)  # gives what answers texts
     classes: Sequence[str] = field(default=(), repr=False)  # in the order of its own outputs
     weights: Sequence[Path] = field(default=(), repr=False)
+    on_cpu: bool = field(default=False, repr=False)  # in whole or in part, whatever the device
 
     @property
     def base(self) -> str:
@@ -48,12 +49,17 @@ class Contender:
         return self.key.partition(" ")[0]
 
     @property
+    def gated(self) -> bool:
+        """Whether it has a threshold, and so a certificate against its own full depth."""
+        return self.kind in ("exit", "cascade")
+
+    @property
     def precision(self) -> str:
         return self.arithmetic.partition("-")[0]
 
     def to_json(self) -> dict[str, Any]:
         recorded = {one.name: getattr(self, one.name) for one in fields(self) if one.repr}
-        return recorded | {"gate": asdict(self.gate)}
+        return recorded | {"gate": self.gate.to_json()}
 
 
 def recorded(record: Mapping[str, Any]) -> dict[str, Contender]:

@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
+from jouleroute.exits.gates import FULL_DEPTH, Exits, replay
 from jouleroute.exits.stats import bootstrap, interval, paired_ratio, spread
 from jouleroute.study.run import Run
-from jouleroute.tables.exits import CERTIFIED, certificate, point_name, points, reported_thresholds
+from jouleroute.tables.exits import (
+    CERTIFIED,
+    certificate,
+    gate,
+    point_name,
+    points,
+    reported_thresholds,
+)
 from jouleroute.tables.timings import (
     QUANTITIES,
     over_trace,
@@ -44,7 +51,8 @@ def rounds(run: Run) -> pd.DataFrame:
 
 
 def measured(run: Run) -> list[str]:
-    return [quantity for quantity in QUANTITIES if quantity in run.table("windows")]
+    table = run.table("windows")
+    return [quantity for quantity in QUANTITIES if quantity in table]
 
 
 def cost_unit(run: Run) -> str:
@@ -71,9 +79,16 @@ def head_costs(run: Run, quantity: str) -> np.ndarray:
     return costs.reindex(columns=every_depth).bfill(axis=1).to_numpy()
 
 
+def charged(costs: np.ndarray, layers: np.ndarray) -> np.ndarray:
+    """From `head_costs`, the cost at each of `layers`. Head 0 is charged as layer 1."""
+    return costs[..., np.maximum(layers, 1) - 1]
+
+
 def weighted(costs: np.ndarray, exits: Exits) -> np.ndarray:
     """(captures,): the depths' costs, averaged over where the rows left."""
-    return costs @ np.bincount(exits.layer.ravel() - 1, minlength=costs.shape[1]) / exits.head.size
+    layers = exits.outputs.layers
+    leaving = np.bincount(exits.head.ravel() % len(layers), minlength=len(layers))
+    return charged(costs, layers) @ leaving / exits.head.size
 
 
 def mean_and_std(name: str, values: Any) -> dict[str, float]:
@@ -81,10 +96,11 @@ def mean_and_std(name: str, values: Any) -> dict[str, float]:
 
 
 def depth_costs(run: Run) -> pd.DataFrame:
-    table, rows = run.table("windows").query("measurement == 'depths'"), []
+    table = run.table("windows").query("measurement == 'depths'")
+    quantities, rows = measured(run), []
     for depth, group in table.groupby(table.workload.astype(int)):
         rows.append({"depth": depth})
-        for quantity in measured(run):
+        for quantity in quantities:
             rows[-1] |= mean_and_std(quantity, group[quantity])
     return pd.DataFrame(rows)
 
@@ -92,14 +108,17 @@ def depth_costs(run: Run) -> pd.DataFrame:
 def cost_curve(run: Run) -> pd.DataFrame:
     """Every τ of the curve, and the certified point, with its cost per example."""
     outputs, named = run.outputs("report"), points(run)
-    taus = run.table("curve").threshold.unique()
-    everywhere = {point_name(tau): replay(outputs, Gate("entropy", tau)) for tau in taus}
+    taus, at = run.table("curve").threshold.unique(), gate(run, 0).at
+    everywhere = {point_name(tau): replay(outputs, at(tau)) for tau in taus}
     costs, rows = {quantity: head_costs(run, quantity) for quantity in measured(run)}, []
+    # In one call, since drawing the resamples is what takes the time.
+    correct = np.stack([exits.correct for exits in named.values()])
+    intervals = dict(zip(named, interval(bootstrap(correct)).T))
     for point, exits in (everywhere | named).items():
         row = {"point": point, "reported": point in named}
         row |= mean_and_std("accuracy", exits.correct.mean(1))
         if point in named:
-            row["accuracy_low"], row["accuracy_high"] = interval(bootstrap(exits.correct))
+            row["accuracy_low"], row["accuracy_high"] = intervals[point]
         row |= mean_and_std("layers", exits.layer.mean(1))
         for quantity, cost in costs.items():
             row |= mean_and_std(quantity, weighted(cost, exits))
@@ -138,7 +157,7 @@ def exits_run(
     """The first seed's exits on the rows that a workload was timed on, and the layers saved."""
     outputs = run.outputs("report").seed(0)
     rows = rows_run(run, measurement, workload, outputs)
-    exits = replay(outputs, Gate("entropy", threshold))
+    exits = replay(outputs, gate(run, threshold))
     exits = replace(exits, head=exits.head[:, rows])
     by_token = np.average(exits.layer[0], weights=outputs.tokens[rows])
     return exits, {
@@ -156,13 +175,13 @@ def saving(compared: pd.Series, quantity: str) -> dict[str, float]:
 def live_savings(run: Run) -> pd.DataFrame:
     """What the live router saves against its own full depth, paired round by round."""
     compared, rows = ratios(run, "live", FULL).set_index("workload"), []
+    by_quantity = {quantity: head_costs(run, quantity) for quantity in measured(run)}
     for point, (workload, threshold) in timed_points(run).items():
         exits, layers = exits_run(run, "live", workload, threshold)
         texts = len(np.unique(rows_run(run, "live", workload, exits.outputs)))
         row = {"point": point, "threshold": threshold, "pairs": compared.pairs[workload]}
         row |= {"texts": texts, **layers}
-        for quantity in measured(run):
-            costs = head_costs(run, quantity)
+        for quantity, costs in by_quantity.items():
             row |= saving(compared.loc[workload], quantity)
             row[f"{quantity}_weighted_saved"] = (1 - weighted(costs, exits) / costs[:, -1]).mean()
         rows.append(row)

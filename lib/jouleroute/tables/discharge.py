@@ -8,8 +8,8 @@ import pandas as pd
 
 from jouleroute.exits.battery import Discharge, discharge, empty_threshold, threshold_of_cost
 from jouleroute.study.run import Run
-from jouleroute.tables.costs import cost_unit, head_costs
-from jouleroute.tables.exits import class_count
+from jouleroute.tables.costs import charged, cost_unit, head_costs
+from jouleroute.tables.exits import class_count, gate
 
 FULL_DEPTH_QUERIES = 2000  # the budget is what this many cost
 SETUPS = ("Full depth", "Certified τ", "Battery-aware τ", "Fixed τ, same cost")
@@ -21,22 +21,23 @@ def threshold_when_empty(run: Run) -> float:
 
 
 def demand(run: Run) -> tuple[np.ndarray, np.ndarray, float]:
-    """The rows that are asked in turn, the cost of leaving at each layer, and the budget."""
-    costs, rows = head_costs(run, cost_unit(run)).mean(0), len(run.outputs("report").ids)
-    budget = FULL_DEPTH_QUERIES * costs[-1]
+    """The rows that are asked in turn, the cost of leaving at each head, and the budget."""
+    outputs = run.outputs("report")
+    costs, rows = charged(head_costs(run, cost_unit(run)).mean(0), outputs.layers), len(outputs.ids)
+    budget = float(FULL_DEPTH_QUERIES * costs[-1])
     return np.random.RandomState(0).randint(rows, size=int(budget / costs.min()) + 1), costs, budget
 
 
 def discharges(run: Run) -> Iterator[tuple[int, str, float, Discharge]]:
     """(seed, set-up, the seed's certified τ, what happened), all on one stream and budget."""
     outputs, empty = run.outputs("report"), threshold_when_empty(run)
-    stream, costs, budget = demand(run)
+    (stream, costs, budget), shaped = demand(run), gate(run, 0)
     for index, certified in enumerate(run.table("certified").threshold):
         own = outputs.seed(index)
-        drain = partial(discharge, own, stream, costs, budget)
+        drain = partial(discharge, own, shaped, stream, costs, budget)
         adaptive = drain(certified, empty)
         answered = stream[: len(adaptive.correct)]
-        matched = threshold_of_cost(own, answered, costs, adaptive.spent / len(answered))
+        matched = threshold_of_cost(own, shaped, answered, costs, adaptive.spent / len(answered))
         results = (drain(0, 0), drain(certified, certified), adaptive, drain(matched, matched))
         for setup, result in zip(SETUPS, results):
             yield int(own.seeds[0]), setup, certified, result

@@ -38,6 +38,11 @@ def class_guard(run: Run) -> ClassGuard | None:
     return ClassGuard(len(classes), selection.positions(run.settings.protect, classes))
 
 
+def gate(run: Run, threshold: float) -> Gate:
+    """The gate of notebook 02's router, at this τ."""
+    return Gate("entropy", float(threshold), shape=run.facts("heads")["shape"])
+
+
 def majority(run: Run) -> float:
     """The score of always giving the commonest class of the reported rows."""
     labels = run.outputs("report").labels
@@ -55,10 +60,10 @@ def point_name(threshold: float) -> str:
 
 def points(run: Run) -> dict[str, Exits]:
     """The reported rows' exits at each reported τ, then at each seed's own certified τ."""
-    outputs = run.outputs("report")
-    exits = {point_name(t): replay(outputs, Gate("entropy", t)) for t in reported_thresholds(run)}
+    outputs, at = run.outputs("report"), gate(run, 0).at
+    exits = {point_name(tau): replay(outputs, at(tau)) for tau in reported_thresholds(run)}
     taus = run.table("certified").threshold
-    heads = [replay(outputs.seed(i), Gate("entropy", tau)).head for i, tau in enumerate(taus)]
+    heads = [replay(outputs.seed(i), at(tau)).head for i, tau in enumerate(taus)]
     return exits | {CERTIFIED: Exits(outputs, np.concatenate(heads))}
 
 
@@ -84,8 +89,8 @@ def certificate(run: Run, seed: int = 0, grid: str = "grid") -> Certificate:
     # The first threshold is served when nothing passes, so it has to be full depth.
     if thresholds[:1] != [0] or thresholds != sorted(set(thresholds)):
         raise JouleRouteError("The grid of thresholds has to start at 0, and rise from there.")
-    reference = outputs.labels if distilled(run) else None
-    return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run))
+    reference, shape = outputs.labels if distilled(run) else None, run.facts("heads")["shape"]
+    return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run), shape)
 
 
 def baseline(run: Run) -> pd.DataFrame:
@@ -104,8 +109,9 @@ def layer_accuracy(run: Run) -> pd.DataFrame:
 
 def curve(run: Run) -> pd.DataFrame:
     outputs, grid, rows = run.outputs("report"), run.facts("heads")["grid"], []
+    at = gate(run, 0).at
     for threshold in sorted({*grid, *reported_thresholds(run)}):
-        exits = replay(outputs, Gate("entropy", threshold))
+        exits = replay(outputs, at(threshold))
         for index, seed in enumerate(outputs.seeds):
             rows.append({"seed": seed, "threshold": threshold, **summary(exits, index)})
     return pd.DataFrame(rows)
@@ -125,7 +131,7 @@ def certified(run: Run) -> pd.DataFrame:
                 "allowed": selection.allowed_disagreements(counts.rows, tolerance),
                 "differed": counts.disagreements[counts.thresholds.index(threshold)],
                 "full_accuracy": outputs.correct[index, :, -1].mean(),
-                **summary(replay(outputs, Gate("entropy", threshold)), index),
+                **summary(replay(outputs, gate(run, threshold)), index),
             }
         )
     table = pd.DataFrame(rows)

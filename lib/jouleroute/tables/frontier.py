@@ -14,6 +14,8 @@ from jouleroute.study.run import Run
 from jouleroute.tables import costs
 from jouleroute.tables.exits import class_count, class_guard, distilled, scored, summary
 
+ROUTERS = ("best", "narrow", "router", "untrained", "cascade", "narrow-cascade")
+
 
 def tolerance(run: Run) -> float:
     """The winner's tolerance. On stored evidence it stays the one that the winner was chosen at."""
@@ -28,11 +30,13 @@ def within_budget(run: Run, outputs: Outputs, kind: str, thresholds: Sequence[fl
     return thresholds[-1]
 
 
-def counted(run: Run, outputs: Outputs, kind: str, reference: Outputs | None = None) -> Certificate:
-    thresholds = selection.grid(kind, class_count(run), len(outputs.layers))
+def counted(
+    run: Run, outputs: Outputs, gate: Gate, reference: Outputs | None = None
+) -> Certificate:
+    thresholds = selection.grid(gate.kind, class_count(run), len(outputs.layers))
     full_depth = reference.prediction[0, :, -1] if reference else None
     expected = outputs.labels if distilled(run) else full_depth
-    return Certificate.count(outputs, kind, thresholds, expected, class_guard(run))
+    return Certificate.count(outputs, gate.kind, thresholds, expected, class_guard(run), gate.shape)
 
 
 def usable(
@@ -54,7 +58,7 @@ def frontier_candidates(run: Run) -> pd.DataFrame:
     for model in facts["models"]:
         tune = run.outputs(f"frontier.{model}.tune")
         for kind in dict.fromkeys([*facts["competing_gates"], *facts["gates"]]):
-            counts = counted(run, tune, kind)
+            counts = counted(run, tune, Gate(kind, 0))
             fits = np.array(counts.disagreements) <= allowed_share * counts.rows
             likely = counts.thresholds[: max(1, int(np.cumprod(fits).sum()))]
             threshold = within_budget(run, tune, kind, likely)
@@ -72,23 +76,26 @@ def frontier_candidates(run: Run) -> pd.DataFrame:
     return table.assign(chosen=table.index == winner.index[0])
 
 
-def gate_kind(run: Run, router: str) -> str:
-    chosen = run.table("frontier_candidates").query("chosen")
-    return chosen.kind.item() if router == "best" else "entropy"
+def gate_of(run: Run, router: str) -> Gate:
+    """A router's gate, but for its threshold."""
+    if router == "best":
+        return Gate(run.table("frontier_candidates").query("chosen").kind.item(), 0)
+    return Gate("entropy", 0, shape=run.facts("frontier")["shapes"].get(router, ()))
 
 
 def certificates(run: Run, router: str) -> dict[str, Certificate]:
     """By arithmetic. Each counts disagreements with full depth in float32, or with a teacher."""
-    kind, reference = gate_kind(run, router), run.outputs(f"{router}.float32.certify")
+    gate, reference = gate_of(run, router), run.outputs(f"{router}.float32.certify")
     return {
-        name: counted(run, run.outputs(f"{router}.{name}.certify"), kind, reference)
+        name: counted(run, run.outputs(f"{router}.{name}.certify"), gate, reference)
         for name in run.facts("frontier")["arithmetics"]
     }
 
 
 def _certified(run: Run, router: str) -> pd.DataFrame:
     """One router in each precision, at the study's tolerance and at the winner's own."""
-    kind, held, rows = gate_kind(run, router), certificates(run, router), []
+    gate, held, rows = gate_of(run, router), certificates(run, router), []
+    kind, budgeted = gate.kind, router in ("best", "narrow") and not gate.shape
     full = run.outputs(f"{router}.float32.report").correct[..., -1]
     saved_at = tolerance(run) if router == "best" else run.measured_with.tolerance
     for name, counts in held.items():
@@ -96,9 +103,8 @@ def _certified(run: Run, router: str) -> pd.DataFrame:
         for share in sorted({run.settings.tolerance, run.measured_with.tolerance, tolerance(run)}):
             passing = usable(run, kind, held, name, share)
             options = passing or counts.thresholds[:1]
-            budgeted = router in ("best", "narrow")
             threshold = within_budget(run, certify, kind, options) if budgeted else options[-1]
-            exits = replay(report, Gate(kind, threshold))
+            exits = replay(report, gate.at(threshold))
             rows.append(
                 {"router": router, "arithmetic": name, "tolerance": share, "kind": kind}
                 | {"threshold": threshold, "certified": bool(passing)}
@@ -113,8 +119,7 @@ def _certified(run: Run, router: str) -> pd.DataFrame:
 
 def frontier_tolerances(run: Run) -> pd.DataFrame:
     """Each router that was scored on the certifying rows, in each precision and tolerance."""
-    routers = ("best", "narrow", "router", "untrained")
-    held = [key for key in routers if run.holds(f"outputs/{key}.float32.report.npz")]
+    held = [key for key in ROUTERS if run.holds(f"outputs/{key}.float32.report.npz")]
     return pd.concat([_certified(run, key) for key in held], ignore_index=True)
 
 

@@ -5,12 +5,14 @@ Nothing here reads a reported row.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import stats
+from jouleroute.exits.abstaining import kept_for_errors
 from jouleroute.study.run import Run
 from jouleroute.tables import contenders, timings
 from jouleroute.tables.contenders import Contender, answered, gflop
@@ -60,14 +62,18 @@ def beats_majority(answers: np.ndarray, labels: np.ndarray, balanced: bool = Fal
 def choosing_answers(run: Run) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The labels of the rows that choose, and each float32 contender's answers to them.
 
-    They are the tuning rows, and the certifying rows too if those have labels and were scored.
+    They are the tuning rows and, if those have labels and were scored, the certifying rows that
+    are not kept for counting errors.
     """
     tuned = {key: one for key, one in contenders.of(run).items() if "tune" in one.splits}
-    scored = all("certify" in one.splits for one in tuned.values())
-    splits = ["tune"] + ["certify"] * bool(scored and run.outputs("certify").labels.min() >= 0)
-    labels = [answered(run, tuned["router"], split).outputs.labels for split in splits]
+    certify, rows = run.outputs("certify"), dict[str, Any](tune=slice(None))
+    if all("certify" in one.splits for one in tuned.values()) and certify.labels.min() >= 0:
+        rows["certify"] = ~kept_for_errors(len(certify.ids))
+    labels = [answered(run, tuned["router"], split).outputs.labels[rows[split]] for split in rows]
     return np.concatenate(labels), {
-        key: np.concatenate([answered(run, one, split).prediction[0] for split in splits])
+        key: np.concatenate(
+            [answered(run, one, split).prediction[0, rows[split]] for split in rows]
+        )
         for key, one in tuned.items()
     }
 
@@ -121,7 +127,7 @@ def changes_from(run: Run, default: str) -> pd.DataFrame:
     return table.assign(
         every_class=len(np.unique(labels)) == len(task["classes"]),
         slower=timed.set_index("workload").seconds_ratio_low > 1,
-        vouched=[not task["labelled"] and everyone[key].kind == "exit" for key in answers],
+        vouched=[not task["labelled"] and everyone[key].gated for key in answers],
     )
 
 
@@ -144,10 +150,12 @@ def recommendation(run: Run) -> pd.DataFrame:
 
 def allowed(run: Run, contender: Contender) -> bool:
     """Whether a contender keeps what the user asked for: their model's answers, or a class's."""
-    if not ("certify" in contender.splits or (contender.kind == "exit" and contender.folder)):
+    if not ("certify" in contender.splits or (contender.gated and contender.folder)):
         return False  # nothing says how far it is from the run's reference
     # With nothing certified, these run at full depth, and so give their reference's own answers.
     key = contender.key
-    exact = key == "untrained" or (key in ("router", "best", "full") and not distilled(run))
+    exact = key == "untrained" or (
+        key in ("router", "best", "cascade", "full") and not distilled(run)
+    )
     bound = run.settings.protect or not run.facts("task")["labelled"]
     return contender.certified or exact or not bound

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from jouleroute.exits import stats
+from jouleroute.exits.gates import Exits
 from jouleroute.study.run import Run
-from jouleroute.tables.costs import cost_unit, head_costs
+from jouleroute.tables.costs import charged, cost_unit, head_costs
 from jouleroute.tables.exits import CERTIFIED, points
 
 SAVED = "saved"  # the first seed at its certified τ: the router that the run keeps
@@ -44,6 +45,14 @@ def paired_changes(run: Run) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def _measures(exits: Exits, costs: np.ndarray) -> np.ndarray:
+    """(measures, seeds, rows): what `intervals` averages, ending with each capture's cost."""
+    outputs = exits.outputs
+    tokens = np.broadcast_to(outputs.tokens, exits.head.shape)
+    by_row = [exits.correct, outputs.correct[..., -1], exits.layer, exits.layer * tokens, tokens]
+    return np.stack(by_row + [charged(capture, exits.layer) for capture in costs])
+
+
 def intervals(run: Run) -> pd.DataFrame:
     """Estimates with 95% bootstrap intervals. `cost_saved` needs notebook 03's costs.
 
@@ -51,19 +60,14 @@ def intervals(run: Run) -> pd.DataFrame:
     """
     unit = cost_unit(run) if run.done("03") else None
     costs, rows = head_costs(run, unit) if unit else np.zeros((0, 0)), []
-    for point, exits in points(run).items():
+    named = points(run)
+    # (points, measures, seeds, rows), in one call, since drawing the resamples takes the time.
+    values = np.stack([_measures(exits, costs) for exits in named.values()])
+    resampled = stats.bootstrap(values)
+    for index, (point, exits) in enumerate(named.items()):
         outputs = exits.outputs
-        tokens = np.broadcast_to(outputs.tokens, exits.head.shape)
-        by_row = [
-            exits.correct,
-            outputs.correct[..., -1],
-            exits.layer,
-            exits.layer * tokens,
-            tokens,
-        ]
-        values = np.stack(by_row + [capture[exits.layer - 1] for capture in costs])
         # The first row is the estimate itself, and the rest are its resamples.
-        means = np.vstack([values.mean((1, 2)), stats.bootstrap(values)])
+        means = np.vstack([values[index].mean((1, 2)), resampled[:, index]])
         accuracy, full, layers, token_layers, length = means[:, :5].T
         statistics = {
             "accuracy": accuracy,

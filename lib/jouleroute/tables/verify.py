@@ -56,6 +56,7 @@ def _routers(run: Run) -> Iterator[Statement]:
         yield f"classes in {name}/router.json", stored.classes, classes
         yield f"the gate in {name}/router.json", _gate(asdict(stored.gate)), _gate(gate)
         if name == "router":
+            yield "the shape in router/router.json", stored.gate.shape, exits.gate(run, 0).shape
             counts = stored.guarantee and stored.guarantee.certificates["float32"]
             yield f"the certificate in {name}/router.json", counts, exits.certificate(run)
 

@@ -1,0 +1,122 @@
+"""`EarlyExitClassifier`, as scikit-learn's tools use it."""
+
+import gc
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import estimator_checks
+
+import tiny
+from jouleroute import EarlyExitClassifier, JouleRouteError, Router
+from jouleroute.models import training
+
+TEXTS, LABELS = map(list, zip(*tiny.tickets(500)))
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    return EarlyExitClassifier(tiny.save(tmp_path_factory.mktemp("bert"), "bert"), tolerance=0.1)
+
+
+@pytest.fixture(scope="module")
+def fitted(blank):
+    return clone(blank).fit(TEXTS[:400], LABELS[:400])
+
+
+def test_it_gives_a_certified_router_that_exits_abstains_saves_and_exports(fitted, tmp_path):
+    new, router = TEXTS[400:], fitted.router_
+    assert fitted.score(new, LABELS[400:]) > 0.9 and router.answers(new).layer.mean() < 2
+    assert (
+        router.audit(new).verdict != "refuted"
+        and router.guarantee.certificates["float32"].rows > 29
+    )
+    assert router(["", new[0]], max_error=0.1)[0].label is None
+    router.save(tmp_path / "router")
+    for other in (Router.load(tmp_path / "router"), router.export(tmp_path / "served")):
+        assert [one.label for one in other(new)] == fitted.predict(new).tolist()
+    shares = fitted.predict_proba(new)
+    np.testing.assert_allclose(shares.sum(1), 1, atol=1e-6)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).predict_proba(new), shares)
+
+
+@pytest.mark.parametrize(
+    "names", [[10, 2, -1], [True, False, False], ["b", "B", "007"], [1.0, 2.0, 3.0]], ids=str
+)
+def test_labels_come_back_as_they_were_given_from_any_container(blank, names):
+    labels = [names[row % 3] for row in range(90)]
+    series = pd.Series(TEXTS[:90], index=range(90, 0, -1)), pd.Series(labels).astype("category")
+    with pytest.warns(UserWarning, match="Running at full depth.*takes 29 independent rows"):
+        model, other = clone(blank).fit(TEXTS[:90], labels), clone(blank).fit(*series)
+    found = model.predict(np.array(TEXTS[:90])).tolist()
+    assert found == other.predict(pd.DataFrame({"text": TEXTS[:90]})).tolist()
+    assert type(found[0]) is type(names[0]) and np.mean(np.equal(found, labels)) > 0.8
+    assert model.classes_.tolist() == sorted(set(names))
+    assert set(model.router_.answers(TEXTS).layer) == {tiny.DEPTH}
+
+
+def test_rows_of_one_group_certify_only_once(blank):
+    with pytest.warns(UserWarning, match="Running at full depth"):
+        clone(blank).fit(TEXTS, LABELS, groups=np.arange(500) // 10)
+
+
+@pytest.mark.filterwarnings("ignore:Running at full depth")
+def test_it_works_in_a_pipeline_a_search_and_cross_validation(blank):
+    lower = FunctionTransformer(lambda texts: [text.lower() for text in texts])
+    pipeline, texts = make_pipeline(lower, blank), [text.upper() for text in TEXTS[:300]]
+    search = GridSearchCV(pipeline, {"earlyexitclassifier__tolerance": np.array([0.02, 0.2])}, cv=2)
+    assert search.fit(texts, LABELS[:300]).best_score_ > 0.85
+    assert cross_val_score(blank, TEXTS[:300], LABELS[:300], cv=2).min() > 0.6
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "estimator_cloneable",
+        "estimator_repr",
+        "no_attributes_set_in_init",
+        "parameters_default_constructible",
+        "get_params_invariance",
+        "set_params",
+        "valid_tag_types",
+        "estimator_tags_renamed",
+        "mixin_order",
+        "estimators_unfitted",
+        "do_not_raise_errors_in_init_or_set_params",
+    ],
+)
+def test_scikit_learns_checks_that_fit_no_numbers(blank, check):
+    getattr(estimator_checks, f"check_{check}")("EarlyExitClassifier", blank)
+
+
+@pytest.mark.parametrize(
+    ("texts", "labels", "cause"),
+    [
+        (["a", "b"], [0, 1, 1], "inconsistent numbers"),
+        (["a", "b"], ["x", None], "Label 2 is missing"),
+        (["a", "b"], [0.5, 1.5], "Unknown label type"),
+        (["a", "b"], [1, 1], "one class"),
+        (["a", np.nan], [0, 1], "Text 2 is float"),
+    ],
+)
+def test_bad_input_is_named(blank, texts, labels, cause):
+    with pytest.raises((ValueError, JouleRouteError), match=cause):
+        clone(blank).fit(texts, labels)
+
+
+def test_a_trained_one_pickles_whole_and_leaves_no_weights_behind(blank, monkeypatch):
+    monkeypatch.setattr(training, "MOST_PASSES", 1)
+    model = clone(blank).set_params(train=True).fit(TEXTS[:400], LABELS[:400])
+    expected, adapter = model.predict_proba(TEXTS[400:]), model.router_.model.source.adapter
+    pickled = pickle.dumps(model)
+    del model
+    gc.collect()
+    assert not adapter.exists() and not any(training.checkpoints().glob("*.safetensors"))
+    np.testing.assert_allclose(
+        pickle.loads(pickled).predict_proba(TEXTS[400:]), expected, atol=1e-6
+    )
