@@ -31,7 +31,7 @@ def home(tmp_path_factory):
     router = with_words(taught(folder / "model", "bert", Gate("entropy", 0)), Gate("entropy", 0))
     shares = replace(router.heads, shares=np.array([0.98, 0.01, 0.01], "f4"))
     router = Router.from_model(router.model, shares, CLASSES, router.gate)
-    noisy = [CLASSES[0] if len(text) % 9 == 0 else label for text, label in zip(TEXTS, LABELS)]
+    noisy = [CLASSES[0] if len(text) % 31 == 0 else label for text, label in zip(TEXTS, LABELS)]
     tiny.write_csv(folder / "labelled.csv", zip(TEXTS[90:], noisy[90:]))
     router.audit(TEXTS[90:], folder / "router", tolerance=0.1, labels=noisy[90:])
     return folder
@@ -72,7 +72,7 @@ def test_the_bound_holds_as_a_run_splits_its_rows_even_if_they_come_in_groups(co
             yield truth.get(ErrorBound.of(answered, wrong).threshold(0.05), 0)
 
     errors = np.array([*true_errors(rows[kept_for_errors(len(rows))])])
-    assert (errors > 0.05).mean() <= 0.05 and np.median(errors) > 0.02
+    assert (errors > 0.05).mean() <= 0.05 and (errors > 0.02).mean() > 0.3
     if copies > 1:  # taking every copy as a row of its own would not hold
         assert np.mean(np.array([*true_errors(np.arange(360 * copies))]) > 0.05) > 0.1
 

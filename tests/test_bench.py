@@ -43,7 +43,7 @@ def test_the_notebooks_own_contenders_answer_as_they_did_there_and_get_their_jou
         edit(monkeypatch, old, new)
     execute("06", run_dir=heads_run, rival=rival)
     rivals = Run(heads_run).table("rivals").set_index("key")
-    in_float32 = ["router", "full", "best", "cut-3", "rival", "tfidf"]
+    in_float32 = ["router", "full", "best", "cascade", "cut-3", "rival", "tfidf"]
     assert list(rivals.query("arithmetic == 'float32'").index) == in_float32
     assert Run(heads_run).table("frontier_tolerances").kind[0] == "confidence"
 
@@ -79,7 +79,7 @@ def test_the_notebooks_own_contenders_answer_as_they_did_there_and_get_their_jou
     assert set(table.accuracy[exact]) == {run.table("baseline").accuracy[0]}
     assert table.accuracy["full openvino"] == pytest.approx(table.accuracy[REFERENCE], abs=0.03)
     assert table.accuracy["router"] == run.table("certified").accuracy[0]
-    for key in ("best", "rival", "rival int8", "cut-3 int8"):
+    for key in ("best", "tfidf", "rival", "rival int8", "cut-3 int8"):
         assert table.accuracy[key] == rivals.accuracy[key]
     assert table.accuracy["rival onnxruntime float32"] == rivals.accuracy["rival"]
     assert table.token_layers["cut-3 int8"] == 3 * tokens

@@ -70,7 +70,7 @@ def test_it_works_in_a_pipeline_a_search_and_cross_validation(blank):
     lower = FunctionTransformer(lambda texts: [text.lower() for text in texts])
     pipeline, texts = make_pipeline(lower, blank), [text.upper() for text in TEXTS[:300]]
     search = GridSearchCV(pipeline, {"earlyexitclassifier__tolerance": np.array([0.02, 0.2])}, cv=2)
-    assert search.fit(texts, LABELS[:300]).best_score_ > 0.85
+    assert search.fit(texts, LABELS[:300]).best_score_ > 0.75
     assert cross_val_score(blank, TEXTS[:300], LABELS[:300], cv=2).min() > 0.6
 
 

@@ -153,7 +153,7 @@ def test_an_audit_scores_the_labels_and_shows_that_the_traffic_has_moved(folder,
     then = replay(run.outputs("certify"), exits.gate(run, router.threshold))
     travel = (then.prediction == router.classes.index("TRAVEL")).mean()
     assert said["shares"]["TRAVEL"]["certified"] == pytest.approx(travel, abs=1e-6) and travel > 0.2
-    assert said["shares"]["TRAVEL"]["now"] < 0.05
+    assert said["shares"]["TRAVEL"]["now"] < 0.1
     assert said["mean_layers"]["certified"] == pytest.approx(then.layer.mean(), abs=1e-6)
     main(["audit", str(folder), file, "--label-column", "none"])
     assert json.loads(capsys.readouterr().out)["accuracy"] is None

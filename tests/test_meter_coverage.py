@@ -48,7 +48,7 @@ def on_gpu(_heads_run, tmp_path_factory):
 
 def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
     costs = timings.read_windows(on_gpu, "rivals").set_index("workload")
-    on_cpu = [key for key in costs.index if key == "tfidf" or key.endswith("int8")]
+    on_cpu = [key for key in costs.index if key in ("tfidf", "cascade") or key.endswith("int8")]
     assert set(costs.index[costs.gross_joules.isna()]) == set(on_cpu) > {"tfidf"}
     results, tokens = comparisons.of_notebook(on_gpu), on_gpu.outputs("report").tokens.mean()
     gain = {key: results.compare(key, "full")["speed"] for key in ("tfidf", "cut-1")}
@@ -85,9 +85,12 @@ def test_each_ratio_in_time_says_so(on_gpu):
     assert shown.router_against(on_gpu, "tfidf").unit == "seconds"
     assert shown.router_against(on_gpu, "full").unit == "net_joules"
     cells = [row["Texts per joule"] for row in shown.shortlist(on_gpu, None)]
-    assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 1
+    assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 2
     lines = on_gpu.shown["costs"].data.splitlines()
-    assert all(("unmetered" in line) == ("int8" in line or "IDF" in line) for line in lines)
+    assert all(
+        ("unmetered" in line) == any(word in line for word in ("int8", "IDF", "cascade"))
+        for line in lines
+    )
     ax = on_gpu.shown["against_cost"]
     assert ax.get_xlabel() == "Net energy per text (mJ)"
     assert "TF-IDF, not metered" in " ".join(ax.get_legend_handles_labels()[1])

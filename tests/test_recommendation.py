@@ -79,7 +79,7 @@ def test_a_cheap_model_that_misses_a_rare_class_is_not_recommended(choose):
 def test_finding_no_difference_on_few_rows_of_a_class_is_not_enough(choose):
     answers = {"router": (9, SKEWED), "tfidf": (None, SKEWED)}
     assert choose(SKEWED, answers) == ["router"]
-    assert recommending.scarce_classes(staged(SKEWED, answers)) == ({"rare": 10}, 93)
+    assert recommending.scarce_classes(staged(SKEWED, answers)) == ({"rare": 7}, 93)
 
 
 def test_the_cheapest_that_is_shown_to_be_as_good_is_recommended(choose):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -71,6 +71,8 @@ def window_tokens(chunk_tokens: int) -> int:
 class Live:
     """The hidden states of inputs after `layer` blocks. `rows` are those left, shortest first."""
 
+    hidden: Tensor  # (tokens and any filler, width), once a block has run
+
     def __init__(self, backbone: Backbone, inputs: Sequence[Tokens], chunk_tokens: int):
         self.backbone, self.chunk_tokens, self.layer = backbone, chunk_tokens, 0
         self.inputs = inputs
@@ -79,17 +81,7 @@ class Live:
         self.lengths = np.array([len(tokens.ids) for tokens in ordered])
         self.shared = np.array([tokens.shared for tokens in ordered])
         self.spans = np.array([tokens.span for tokens in ordered])
-
-    @cached_property
-    def hidden(self) -> Tensor:
-        """(tokens and any filler, width). An input that leaves at head 0 is never embedded."""
-        ordered = [self.inputs[row] for row in self.rows]
         self._cut_chunks()
-        if any(tokens.types for tokens in ordered):
-            types = self._packed(tokens.types or [0] * len(tokens.ids) for tokens in ordered)
-            for chunk, place in zip(self.chunks, self._places):
-                chunk.types = types[place]
-        return self._by_chunk(self.backbone.embed, self._packed(row.ids for row in ordered))
 
     def walk(self, layers: Iterable[int]) -> Iterator[int]:
         """Run the blocks in order, and pause after each of these layers, counted from 1."""
@@ -101,7 +93,8 @@ class Live:
     def advance(self) -> None:
         """Run the next block on every live input."""
         index = self.layer
-        self.hidden = self._by_chunk(lambda x, c: self.backbone.block(index, x, c), self.hidden)
+        hidden = self.hidden if index else self._embedded()  # late, since rows leave at head 0
+        self.hidden = self._by_chunk(lambda x, c: self.backbone.block(index, x, c), hidden)
         self.layer += 1
 
     def pool(self, pooling: str) -> Tensor:
@@ -120,13 +113,20 @@ class Live:
         """Drop the rows that have exited, and refill the chunks from those that stay."""
         if staying.all():
             return
-        tokens = np.repeat(staying, self.lengths)
+        were_at = self._slots[np.repeat(staying, self.lengths)]
         self.rows, self.lengths = self.rows[staying], self.lengths[staying]
         self.shared, self.spans = self.shared[staying], self.spans[staying]
-        if "hidden" in vars(self):
-            were_at = self._slots[tokens]
-            self._cut_chunks()
+        self._cut_chunks()
+        if self.layer:
             self.hidden = self.hidden.index_select(0, self._laid_out(were_at))
+
+    def _embedded(self) -> Tensor:
+        ordered = [self.inputs[row] for row in self.rows]
+        if any(tokens.types for tokens in ordered):
+            types = self._packed(tokens.types or [0] * len(tokens.ids) for tokens in ordered)
+            for chunk, place in zip(self.chunks, self._places):
+                chunk.types = types[place]
+        return self._by_chunk(self.backbone.embed, self._packed(row.ids for row in ordered))
 
     def _pooled(self, pooling: str) -> Tensor:
         if pooling == "unit":

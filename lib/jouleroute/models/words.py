@@ -18,7 +18,7 @@ from jouleroute.models.logistic import UNSEEN_BIAS, row_weights
 
 PAIR = 2**31  # a token's term is its id, and a pair's is (first + 1) * PAIR + second
 FEWEST_GROUPS = 3  # that must share a term, so that a saved head names no customer
-MOST_WEIGHTS = 4_000_000  # terms times classes: 16 MB to keep, and 1 GB to fit
+MOST_WEIGHTS = 2_000_000  # terms times classes: 8 MB to keep, and half a gigabyte to fit
 Ids = Sequence[Sequence[int] | np.ndarray]  # each text's tokens
 
 

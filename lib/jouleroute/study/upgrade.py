@@ -106,6 +106,8 @@ def superseded(run: "Run") -> set[str]:
     released = run.holds("results/rivals.csv") and not run.holds("results/recommendation.csv")
     if released and run.measurement("rivals")["meter"]:
         names |= {"rivals", "duels"}  # `_released_choice` ranks by time, and these by joules
+    if released and not _stored(run, "rivals").query("kind == 'exit'").certified.all():
+        names.add("duels")  # it compared a router's lower precision, certified or not
     return names
 
 

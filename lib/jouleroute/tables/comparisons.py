@@ -105,7 +105,9 @@ def questions(run: Run) -> list[tuple[str, str, str]]:
     ours = (
         "narrow" if "narrow" in everyone else "router" if everyone["router"].gate.shape else "best"
     )
-    fast = [one for one in everyone.values() if one.base == ours][-1]
+    forms = [one for one in everyone.values() if one.base == ours]
+    # A lower precision that is not certified runs at full depth, and so is no router to compare.
+    fast = next((one for one in forms[::-1] if one.certified), forms[0])
     pairs = [("recommended", [*marked(run, "recommended"), "router"][0], "router")]
     pairs += [("training", "router", "untrained")]
     pairs += [
@@ -128,7 +130,7 @@ def duels(run: Run) -> pd.DataFrame:
         {"question": question, "ours": ours, "theirs": theirs}
         | {"ours_name": everyone[ours].name, "theirs_name": everyone[theirs].name}
         | results.compare(ours, theirs)
-        | {"gflop_ratio": gflop(run, everyone[theirs]) / gflop(run, everyone[ours])}
+        | {"gflop_ratio": gflop(run, everyone[theirs]) / (gflop(run, everyone[ours]) or np.nan)}
         for question, ours, theirs in questions(run)
     )
 
