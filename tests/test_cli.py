@@ -12,7 +12,7 @@ import dataclasses, sys, types
 from jouleroute import cli
 
 Result = dataclasses.make_dataclass("Result", ["holds"])
-router = types.SimpleNamespace(pairs=None, audit=lambda *_, **__: {result})
+router = types.SimpleNamespace(pairs=None, columns=None, audit=lambda *_, **__: {result})
 cli._load_router = lambda arguments: router
 sys.modules["jouleroute.routing.router"] = types.SimpleNamespace(Router=None)
 sys.exit(cli.main(["audit", "router", "-"]))

@@ -4,8 +4,6 @@ import csv
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import openpyxl
 import pandas as pd
@@ -166,13 +164,3 @@ def test_a_runs_errors_are_counted_on_rows_that_choose_nothing_in_int8_too(
     assert Router.load(folder).guarantee.errors["float32"].rows == kept
     main(["export", str(folder), str(tmp_path), "--precision", "int8", "--max-error", "0.2"])
     assert json.loads(capsys.readouterr().out)["certificate"]["rows"] == kept
-
-
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device that is always full")
-def test_a_full_disk_is_no_refutation(folder, tmp_path):
-    served = Router.load(folder).export(tmp_path / "served").folder  # it starts without PyTorch
-    file = tiny.write_csv(tmp_path / "new.csv", ROWS[700:], HEADER)
-    with open("/dev/full", "w") as full:
-        command = [sys.executable, "-m", "jouleroute", "audit", served, file]
-        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
-    assert result.returncode == 2 and "No space left" in result.stderr

@@ -90,7 +90,13 @@ def test_chunks_are_refilled_and_memory_is_bounded(trained, monkeypatch):
     advance, seen = forward.Live.advance, []
 
     def watched(live):
-        seen.append((len(live.hidden), [chunk.tokens for chunk in live.chunks], live.lengths.max()))
+        seen.append(
+            (
+                len(live.hidden) if live.layer else live.lengths.sum(),
+                [chunk.tokens for chunk in live.chunks],
+                live.lengths.max(),
+            )
+        )
         advance(live)
 
     monkeypatch.setattr(forward.Live, "advance", watched)

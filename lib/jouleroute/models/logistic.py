@@ -1,16 +1,19 @@
 """Logistic regression, run to convergence: the heads for a user's own data."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 STRENGTHS = np.logspace(-3, 1, 9)  # scikit-learn's C, from the strongest penalty to the weakest
 USUAL = 6  # the position of its default, 1
 EVIDENCE = 1.2  # standard errors to leave that default: more than any one row can give
+LARGE = 2_000_000  # rows times classes, from which trying every penalty would take hours
 UNSEEN_BIAS = -30.0  # so that a class with no training row is never the answer
 Labelled = tuple[np.ndarray, np.ndarray]  # features as (rows, width), and their classes
 
@@ -19,6 +22,14 @@ def row_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
     """Weights with a mean of 1. If `balanced`, every class present has the same total."""
     weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     return weights / weights.mean()
+
+
+@contextmanager
+def solving(threads: int | None = 1) -> Iterator[None]:
+    """Around a fit. NumPy's threads and SciPy's would spin against each other on small products."""
+    with threadpool_limits(threads), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # it is close by then
+        yield
 
 
 def fit(
@@ -38,17 +49,19 @@ def fit(
     draws = np.array([np.random.default_rng(seed).exponential(size=len(tune_x)) for seed in seeds])
     tune_weights = row_weights(tune_labels, balanced)
     model = LogisticRegression(warm_start=True, tol=3e-5, max_iter=500)
-    fits, errors = [], []
-    for strength in STRENGTHS:
+    fits, errors, large = [], [], len(x) * classes > LARGE
+    for strength in STRENGTHS[USUAL : USUAL + 1] if large else STRENGTHS:
         weight, bias = np.zeros((classes, len(mean)), "f4"), np.full(classes, UNSEEN_BIAS, "f4")
         bias[seen] = 0
         if len(seen) > 1:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                model.set_params(C=strength).fit(x, labels, weights)  # the next fit goes on from it
+            with solving(None if len(x) * classes > 5 * LARGE else 1):
+                model.set_params(C=strength).fit(x, labels, weights)
             # With two classes, scikit-learn keeps only the difference of their logits.
             sides = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
             weight[seen] = sides[:, None] * model.coef_ / spread
             bias[seen] = sides * model.intercept_ - weight[seen] @ mean
+        if large:
+            return [(weight, bias)] * len(seeds)
         gaps = softmax(tune_x @ weight.T + bias, axis=1)
         gaps[np.arange(len(gaps)), tune_labels] -= 1
         fits.append((weight, bias))

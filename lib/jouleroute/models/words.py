@@ -3,7 +3,6 @@
 It needs no second tokenizer and no layer, so it fits inside the router's graph.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,10 +10,9 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.sparse import csr_array
 from scipy.special import log_softmax
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from jouleroute.models.logistic import UNSEEN_BIAS, row_weights
+from jouleroute.models.logistic import UNSEEN_BIAS, row_weights, solving
 
 PAIR = 2**31  # a token's term is its id, and a pair's is (first + 1) * PAIR + second
 FEWEST_GROUPS = 3  # that must share a term, so that a saved head names no customer
@@ -62,7 +60,7 @@ class Words:
         # With two classes, scikit-learn keeps only the difference of their logits.
         sides = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
         for strength in sorted(strengths):
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            with solving():
                 model.set_params(C=strength).fit(features, labels, row_weights(labels, balanced))
             fits.append(head := replace(blank, weight=blank.weight.copy(), bias=bias.copy()))
             head.weight[:, seen], head.bias[seen] = sides * model.coef_.T, sides * model.intercept_
