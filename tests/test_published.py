@@ -48,7 +48,7 @@ def serving_figures(run):
     speeds, pairs = comparisons.speed(run).set_index("key"), comparisons.speed_comparisons(run)
     usual = pairs.query("against == 'usual'").set_index(["ours", "measure"])
     for ours in usual.index.unique("ours"):
-        for measure in ("seconds", "latency_median", "latency_p95"):
+        for measure in ("seconds", "latency_mean", "latency_p95"):
             yield show.with_interval(usual.loc[ours, measure], "speed", show.times)
     for name in (*usual.index.unique("ours"), usual.theirs.iloc[0]):
         row = speeds.loc[name]

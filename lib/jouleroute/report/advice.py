@@ -211,8 +211,8 @@ class Advice:
             more = len(named) - NAMED_CLASSES
             found.append(
                 f"Too few rows to tell on {len(named)} of the {len(task['classes'])} classes: it "
-                f"takes {needed} rows of a class, among those that choose, to show that two "
-                f"models are as good on it, and {', '.join(named[:NAMED_CLASSES])}"
+                f"takes {needed} row{'s' * (needed > 1)} of a class, among those that choose, to "
+                f"show that two models are as good on it, and {', '.join(named[:NAMED_CLASSES])}"
                 f"{f', and {more} more have too few' * (more > 0)}. Do not choose on accuracy, "
                 "which can hide the loss of a whole rare class."
             )
