@@ -38,12 +38,12 @@ def test_a_stored_rival_is_no_longer_advised_nor_audited_against_itself(tmp_path
     assert rival.audit(texts).differed == differed > 0
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(("version", "manifest"), [("v1", 1), ("v2", 2), ("v3", 2)])
 def test_a_stored_run_verifies_renders_and_routes_as_it_did(
-    version, tmp_path, needs_quarto, capsys
+    version, manifest, tmp_path, needs_quarto, capsys
 ):
     folder = shutil.copytree(STORED / version / "run", tmp_path / "run")
-    assert Run(folder).manifest["format"] == int(version[1])
+    assert Run(folder).manifest["format"] == manifest
     verify(folder)
     page = rendering.render(folder).read_text()
     assert f"{Run(folder).table('certified').accuracy[0]:.1%}" in page
@@ -67,8 +67,22 @@ def test_a_stored_export_routes_as_its_router_did():
     assert now == decisions_of("v2")
 
 
-def decisions_of(version):
-    lines = map(json.loads, (STORED / version / "decisions.jsonl").read_text().splitlines())
+def test_a_stored_export_still_abstains():
+    *now, unknown = Router.load(STORED / "v3/export")([*TEXTS, ""])
+    assert [one.label for one in now] == [
+        line["label"] for line in decisions_of("v3", "abstaining")
+    ]
+    assert unknown.label is None
+
+
+def test_a_stored_rival_keeps_its_certificate_and_its_reference():
+    rival = Router.load(STORED / "v3/run/router-recommended", model=str(STORED / "model"))
+    assert {decision.layer for decision in rival(TEXTS)} == {0}
+    assert rival.audit(TEXTS).verdict == "holds"
+
+
+def decisions_of(version, name="decisions"):
+    lines = map(json.loads, (STORED / version / f"{name}.jsonl").read_text().splitlines())
     return [line | {"confidence": pytest.approx(line["confidence"], abs=1e-4)} for line in lines]
 
 
