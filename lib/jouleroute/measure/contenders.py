@@ -39,6 +39,7 @@ class Fixed(NamedTuple):
     model: Model
     head: Heads
     classes: list[str] | None = None
+    tunable: bool = True  # false if it may have learnt the tuning rows, which then cannot judge it
 
 
 class Contenders:
@@ -129,6 +130,8 @@ class Contenders:
             self.score(outputs, model, rival.head, classes=rival.classes)
             certified = self._matches(outputs)
             self._add(key, rival.about, model, rival.head, outputs, certified, own=rival.classes)
+        if not rival.tunable:
+            self._record(replace(self.by_key[key], splits=SPLITS[1:]))
 
     def add_tfidf(self, model: Model, heads: Heads) -> None:
         """Head 0 of these heads, alone. It runs no layer, so it has only one precision."""
@@ -227,11 +230,13 @@ class Contenders:
         """A classifier of these classes answers as it is. Any other model is trained like ours."""
         run, depth, own = self.run, model.backbone.depth, model.source.classes or []
         ours = {label.casefold(): label for label in self.task.classes}
+        # A benchmark's tuning rows are from its training set, which its classifiers have learnt.
+        benchmark = run.settings.task != "own"
         if sorted(map(str.casefold, own)) == sorted(ours) and len(own) == len(self.task.classes):
             classes = [ours[label.casefold()] for label in own]
-            return Fixed("as it is", model, Heads.none(depth), classes)
-        if run.settings.task != "own" and len(own) == len(ours):  # a benchmark has one order
-            return Fixed("as it is", model, Heads.none(depth))
+            return Fixed("as it is", model, Heads.none(depth), classes, not benchmark)
+        if benchmark and len(own) == len(ours):  # a benchmark has one order
+            return Fixed("as it is", model, Heads.none(depth), tunable=False)
         if run.settings.train and model.source.config["model_type"] in sources.ENCODERS:
             recipe = replace(Recipe(**run.facts("training")["recipe"]), cut=depth)
             trainee = Trainee(model.source.spec, self.task.classes, recipe, model.device)
