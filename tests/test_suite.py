@@ -168,7 +168,7 @@ def test_the_evidence_verifies_holds_no_text_and_names_its_departures(tiny_suite
     assert verify(run.folder)[1] == 6
     stored = b"".join(path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
     assert not [t for t in pd.read_csv(job.work / "test.csv").text if t[:25].encode() in stored]
-    assert b"Run with rehearsal True" in stored and b"no run so far for BANKING77" in stored
+    assert b"Run with rehearsal True" in stored and b"no run for BANKING77" in stored
     assert Run(run.folder.parent / "again").table("suite").equals(run.table("suite"))
     altered = shutil.copytree(run.folder, tmp_path / "altered")
     shutil.copyfile(altered / "outputs/sick-1.report.npz", altered / "outputs/sick-1.npz")

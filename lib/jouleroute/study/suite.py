@@ -134,12 +134,23 @@ def lacking(run: Run) -> str:
         if len(seeds) < len(facts["seeds"]):
             count = f"{len(seeds)} of {len(facts['seeds'])} seeds" if seeds else "no run"
             missing.setdefault(count, []).append(tasks.SOURCES[task].title)
-    return "; ".join(f"{count} so far for {', '.join(names)}" for count, names in missing.items())
+    return "; ".join(
+        f"{count} for {'every task' if len(names) == len(facts['tasks']) else ', '.join(names)}"
+        for count, names in missing.items()
+    )
+
+
+def processors(run: Run) -> list[str]:
+    """The processors that the gathered runs were timed on."""
+    names = run.facts("suite")["runs"]
+    return sorted({run.measurement(name)["hardware"]["processor"] for name in names})
 
 
 def departures(plan: Plan, run: Run) -> list[str]:
     """In words, how the gathered runs differ from `plan`."""
-    found = [f"Unfinished: {missing}."] if (missing := lacking(run)) else []
+    found = [f"Fewer runs than planned: {missing}."] if (missing := lacking(run)) else []
+    if len(used := processors(run)) > 1:
+        found.append(f"Timed on {' and '.join(used)}, so compare times only within a run.")
     for facts in map(run.facts, run.facts("suite")["runs"]):
         planned = plan.terms(facts["task"]) | {"rehearsal": False, "changes": {}}
         found += [f"Run with {k} {v}." for k, v in facts["plan"].items() if v != planned[k]]
