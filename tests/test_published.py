@@ -40,6 +40,20 @@ def suite_rows(_):
         yield f"| {SOURCES[task].title} | {rows.seeds.max()} | {' | '.join(cells)} |"
 
 
+def suite_results(_):
+    """The exploratory figures in docs/suite.md."""
+    suite = Run(SUITE)
+    won = suite.table("suite").query("against == 'static' and verdict == 'win'").task
+    runs = suite.table("suite_runs").set_index("task")
+    for shares in (runs.head_0[won], runs.layer_share.drop(won)):
+        yield f"{show.percent(shares.min(), 0)} to {show.percent(shares.max(), 0)}"
+    tweets = suite.table("suite_contenders").query("task == 'tweets'").set_index("key").accuracy
+    yield f"whole model scores {show.percent(tweets['cut-12'])}"
+    yield f"frozen embeddings {show.percent(tweets['embeddings'])}"
+    refuted = suite.table("suite_promises").refuted.any()
+    yield f"{'A' if refuted else 'No'} certificate or error bound was refuted"
+
+
 def headline_figures(run):
     found, saved = findings.of(run), run.table("certified").iloc[0]
     for name in ("saves_time", "saved_router_loses"):
@@ -85,6 +99,7 @@ def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
     ("page", "figures"),
     [
         ("README.md", suite_rows),
+        ("docs/suite.md", suite_results),
         ("README.md", headline_figures),
         ("docs/performance.md", serving_figures),
     ],
