@@ -68,8 +68,7 @@ def test_the_published_report_recomputes_its_own_tables(checkout, tiny_study, mo
         typed.run_all(beside_cells, lambda words: words * ("04" in words or "suite" in words)) == 2
     )
     for stored, again in (("published", "published-again"), ("suite", "suite-evidence")):
-        tables = {path.name for path in (BUNDLED / "data" / stored).glob("results/*.csv")}
-        for name in tables - {"frontier_winner.csv", "live_costs.csv"}:  # no longer made
+        for name in (path.name for path in (BUNDLED / "data" / stored).glob("results/*.csv")):
             stored_table, recomputed = (
                 Path(folder, "results", name).read_bytes()
                 for folder in (f"data/{stored}", f"runs/{again}")

@@ -76,6 +76,14 @@ def headline_figures(run):
     )
 
 
+def gate_figures(run):
+    rivals = run.table("rivals").set_index("key")
+    narrow = rivals.loc[["narrow-cascade", "narrow"]]
+    for row in (*narrow.itertuples(), *run.table("intents_shaped").itertuples()):
+        yield f"| {show.with_interval(row, 'accuracy', show.percent)} | {row.layers:.2f} |"
+    yield f"runs {rivals.layers['narrow int8']:.2f} layers, not {rivals.layers['narrow']:.2f}"
+
+
 def serving_figures(run):
     speeds, pairs = comparisons.speed(run).set_index("key"), comparisons.speed_comparisons(run)
     usual = pairs.query("against == 'usual'").set_index(["ours", "measure"])
@@ -101,6 +109,7 @@ def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
         ("README.md", suite_rows),
         ("docs/suite.md", suite_results),
         ("README.md", headline_figures),
+        ("docs/performance.md", gate_figures),
         ("docs/performance.md", serving_figures),
     ],
 )
@@ -111,14 +120,15 @@ def test_the_quoted_figures_are_the_evidences(page, figures):
 
 def test_notebook_06_takes_another_gate_and_rule(tmp_path, monkeypatch):
     edit(monkeypatch, '"patience"]', '"confidence"]')
-    edit(monkeypatch, "WORTH_CHANGING = 0.8", "WORTH_CHANGING = 0.2")
+    edit(monkeypatch, "WORTH_CHANGING = 0.8", "WORTH_CHANGING = 0.1")
     variables = execute("06", evidence=EVIDENCE, run_dir=tmp_path)
     assert set(variables["curves"].kind) == {"entropy", "agreement", "confidence"}
     assert "confidence" in set(variables["candidates"].kind)
-    # Unedited, the rule takes the narrow model at full depth, at 0.38 of the router's arithmetic.
-    assert variables["chosen"] == ["router"]
-    for name in ("rivals", "duels", "frontier_tolerances"):
-        assert Run(tmp_path).table(name).equals(Run(EVIDENCE).table(name))
+    # Unedited, the rule takes the narrow router, at 0.12 of the BERT router's arithmetic.
+    edited, published = (Run(folder).table("rivals") for folder in (tmp_path, EVIDENCE))
+    assert published.key[published.pop("recommended")].tolist() == ["narrow"]
+    assert edited.key[edited.pop("recommended")].tolist() == variables["chosen"] == ["router"]
+    assert edited.equals(published)
 
 
 def test_the_suites_evidence_verifies_and_is_small_clean_and_as_planned(tmp_path, monkeypatch):
