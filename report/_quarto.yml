@@ -24,6 +24,6 @@ format:
     css: [style.css, tables.css]
   typst:
     papersize: a4
-    margin: { x: 2.4cm, y: 2cm }
+    margin: { x: 2.4cm, y: 1.7cm }
     fontsize: 10pt
     include-in-header: style.typ

@@ -5,7 +5,7 @@
 #show figure.caption: set text(size: 8.8pt)
 #show figure.caption: caption => block(width: 100%, sticky: caption.position == top, align(left, caption))
 #show figure: set block(above: 1.4em, below: 1.4em)
-#set image(width: 12.2cm)
+#set image(width: 11.6cm)
 #show table: set text(size: 8.6pt, hyphenate: false)
 #show table: set par(justify: false)
 #set table(inset: (x: 5pt, y: 3.5pt), fill: (_, y) => if calc.odd(y) { luma(246) })
@@ -18,5 +18,6 @@
   set text(size: 8.8pt, hyphenate: false)
   set par(justify: false)
   show strong: figure => block(below: 0.7em, text(size: 13pt, figure))
+  set grid.cell(breakable: false)
   grid(columns: (1fr,) * items.pos().len(), gutter: 6pt, inset: 7pt, fill: rgb("#f2f6f9"), stroke: (top: 1.5pt + blue), ..items)
 }
