@@ -14,7 +14,7 @@ from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.report.comparisons import steps
 from jouleroute.study.suite import departures
-from jouleroute.tables import UpToDateRun, comparisons
+from jouleroute.tables import UpToDateRun, comparisons, contenders
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 from notebooks import execute
@@ -78,9 +78,12 @@ def headline_figures(run):
 
 def gate_figures(run):
     rivals = run.table("rivals").set_index("key")
-    narrow = rivals.loc[["narrow-cascade", "narrow"]]
+    narrow, everyone = rivals.loc[["narrow-cascade", "narrow"]], contenders.of(run)
+    layers = [contenders.answered(run, everyone[key]).layer for key in narrow.index]
+    narrow = narrow.assign(layers_p95=np.quantile(layers, 0.95, axis=-1).ravel())
     for row in (*narrow.itertuples(), *run.table("intents_shaped").itertuples()):
-        yield f"| {show.with_interval(row, 'accuracy', show.percent)} | {row.layers:.2f} |"
+        accuracy = show.with_interval(row, "accuracy", show.percent)
+        yield f"| {accuracy} | {row.layers:.2f} | {row.layers_p95:.0f} |"
     yield f"runs {rivals.layers['narrow int8']:.2f} layers, not {rivals.layers['narrow']:.2f}"
 
 
@@ -129,6 +132,10 @@ def test_notebook_06_takes_another_gate_and_rule(tmp_path, monkeypatch):
     assert published.key[published.pop("recommended")].tolist() == ["narrow"]
     assert edited.key[edited.pop("recommended")].tolist() == variables["chosen"] == ["router"]
     assert edited.equals(published)
+    edited, published = (Run(folder) for folder in (tmp_path, EVIDENCE))
+    assert edited.table("frontier_tolerances").equals(published.table("frontier_tolerances"))
+    duels = [run.table("duels").query("question != 'recommended'") for run in (edited, published)]
+    assert len(duels[1]) > 10 and duels[0].to_csv(index=False) == duels[1].to_csv(index=False)
 
 
 def test_the_suites_evidence_verifies_and_is_small_clean_and_as_planned(tmp_path, monkeypatch):
