@@ -36,7 +36,7 @@ def taught(folder, kind, gate, guarantee=None, pooling="mean", own=False, pairs=
 def with_words(router, gate, texts=TEXTS, guarantee=None):
     """The same with a weak head 0, which the early heads add to their own logits."""
     ids = [row.own for row in router.model.backbone.tokenize(texts[:90])]
-    (words,) = Words.fit(ids, np.arange(90) % 3, np.arange(90), 3, [10])
+    (words,) = Words.fit(ids, np.arange(90) % 3, 3, [10])
     mix = np.array([[0.8, 0.5], [1.2, 0.2], [0.9, 0], [1, 0]], "f4")
     heads = router.heads.with_words(words, mix)
     return Router.from_model(router.model, heads, CLASSES, gate, guarantee, pairs=router.pairs)

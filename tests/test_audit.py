@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import binom
 
 import tiny
-from jouleroute import Gate, JouleRouteError, Router, replay
+from jouleroute import EarlyExitClassifier, Gate, JouleRouteError, Router, replay
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.cli import main
@@ -199,3 +199,33 @@ def test_a_trained_router_is_compared_with_the_original_model(router, tmp_path):
     shutil.rmtree(tmp_path / "original")
     with pytest.raises(JouleRouteError, match="original model.*--reference"):
         trained.audit(TEXTS)
+
+
+def test_which_rows_have_labels_does_not_move_the_verdict(router, sorted_texts):
+    same, differing = sorted_texts
+    texts = [*same[:40], *differing[:20], *same[40:60]]
+    threads = [*range(40), *range(40)]
+    plain = router.audit(texts, groups=threads)
+    labelled = router.audit(texts, groups=threads, labels=CLASSES[:1] * 40 + [None] * 40)
+    assert labelled.differed == plain.differed > 0 and labelled.labelled_rows == 40
+
+
+def test_rows_that_a_router_learnt_are_not_counted(home, tmp_path):
+    texts, labels = map(list, zip(*tiny.tickets(500)))
+    fitted = EarlyExitClassifier(tiny.save(tmp_path / "bert", "bert"), tolerance=0.1)
+    fitted.fit(texts[:400], labels[:400]).router_.save(tmp_path / "router")
+    router = Router.load(tmp_path / "router")
+    unseen = router.guarantee.certificates["float32"].rows + 100
+    for one in (router, router.export(tmp_path / "served")):
+        with pytest.warns(UserWarning, match="set aside, since the router was trained on them"):
+            found = one.audit(texts, labels=labels)
+        assert 100 <= found.rows == found.labelled_rows <= unseen
+    assert "trained_on" not in (tmp_path / "served/config.json").read_text()
+
+
+def test_a_files_own_codes_are_not_taken_for_positions(home, tmp_path, capsys):
+    file = tiny.write_csv(tmp_path / "coded.csv", zip(TEXTS[:90], [2, 0, 1] * 30))
+    assert main(["audit", str(home / "router"), file]) == 2
+    assert "--label-map" in capsys.readouterr().err
+    main(["audit", str(home / "router"), file, "--label-map", "2=billing,0=film,1=travel"])
+    assert json.loads(capsys.readouterr().out)["accuracy"] > 0.6

@@ -14,7 +14,9 @@ from sklearn.utils import estimator_checks
 
 import tiny
 from jouleroute import EarlyExitClassifier, JouleRouteError, Router
+from jouleroute.data.task import Rows
 from jouleroute.models import training
+from jouleroute.models.adapters import Recipe, Trainee, joint
 
 TEXTS, LABELS = map(list, zip(*tiny.tickets(500)))
 
@@ -99,14 +101,17 @@ def test_scikit_learns_checks_that_fit_no_numbers(blank, check):
     [
         (["a", "b"], [0, 1, 1], "inconsistent numbers"),
         (["a", "b"], ["x", None], "Label 2 is missing"),
+        (["a", "b", "c"], ["x", "y", np.nan], "Label 3 is missing"),
+        (["a", "b"], ["x", 1], "mix strings and numbers"),
         (["a", "b"], [0.5, 1.5], "Unknown label type"),
         (["a", "b"], [1, 1], "one class"),
         (["a", np.nan], [0, 1], "Text 2 is float"),
     ],
 )
 def test_bad_input_is_named(blank, texts, labels, cause):
-    with pytest.raises((ValueError, JouleRouteError), match=cause):
+    with pytest.raises(ValueError, match=cause) as raised:
         clone(blank).fit(texts, labels)
+    assert isinstance(raised.value, JouleRouteError)
 
 
 def test_a_trained_one_pickles_whole_and_leaves_no_weights_behind(blank, monkeypatch):
@@ -120,3 +125,54 @@ def test_a_trained_one_pickles_whole_and_leaves_no_weights_behind(blank, monkeyp
     np.testing.assert_allclose(
         pickle.loads(pickled).predict_proba(TEXTS[400:]), expected, atol=1e-6
     )
+
+
+@pytest.mark.filterwarnings("ignore:Running at full depth")
+@pytest.mark.parametrize(("dtype", "kind"), [("Int64", int), ("boolean", bool), ("string", str)])
+def test_nullable_labels_keep_their_type(blank, dtype, kind):
+    model = clone(blank).fit(TEXTS[:60], pd.Series([0, 1] * 30).astype(dtype))
+    assert type(model.predict(TEXTS[:1]).tolist()[0]) is kind
+
+
+@pytest.mark.filterwarnings("ignore:Running at full depth")
+def test_swapped_columns_of_a_pair_are_caught(blank):
+    frame = pd.DataFrame({"query": TEXTS[:60], "passage": TEXTS[100:160]})
+    model = clone(blank).fit(frame, LABELS[:60])
+    assert model.feature_names_in_.tolist() == ["query", "passage"]
+    assert len(model.predict(frame)) == 60
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[["passage", "query"]])
+    assert not hasattr(model.fit(TEXTS[:60], LABELS[:60]), "feature_names_in_")
+
+
+@pytest.mark.filterwarnings("ignore:Running at full depth")
+def test_a_heavier_class_is_given_more_often(blank):
+    labels = np.random.default_rng(0).choice(["a", "b"], 150)
+
+    def share_of_b(class_weight):
+        model = clone(blank).set_params(class_weight=class_weight).fit(TEXTS[:150], labels)
+        return np.mean(model.predict(TEXTS[150:]) == "b")
+
+    assert share_of_b({"a": 30}) < 0.25 and share_of_b({"b": 30}) > 0.75
+    with pytest.raises(ValueError, match="not in class_weight"):
+        share_of_b({"c": 2})
+
+
+@pytest.mark.filterwarnings("ignore:Running at full depth")
+def test_it_says_when_texts_are_cut_or_are_markup(blank):
+    pages = [f"<html><style>{'td{color:red}' * 30}</style><p>{t}</p></html>" for t in TEXTS[:40]]
+    with pytest.warns(UserWarning) as said:
+        clone(blank).set_params(max_tokens=16).fit(pages, LABELS[:40])
+        clone(blank).set_params(max_tokens=2048).fit(pages, LABELS[:40])
+    cut = [str(one.message) for one in said if "cut short" in str(one.message)]
+    assert "at 16 tokens. Raise max_tokens, up to this model's 130" in cut[0]
+    assert "at 130 tokens. That is this model's own limit" in cut[1]
+    assert any("100% of the texts are mostly HTML" in str(one.message) for one in said)
+
+
+def test_rows_that_the_model_was_trained_on_never_certify(blank, tmp_path):
+    trainee = Trainee(blank.model, sorted(set(LABELS)), Recipe(steps=1, own_top=False))
+    trainee.fit(Rows.numbered(TEXTS[:480], np.arange(480) % 3), joint, tmp_path)
+    trainee.save(tmp_path / "trained", with_heads=False)
+    with pytest.warns(UserWarning, match=r"Running at full depth.* there are \d\."):
+        clone(blank).set_params(model=str(tmp_path / "trained")).fit(TEXTS, LABELS)

@@ -1,11 +1,13 @@
 """Head 0, and a threshold for each head: in replay, live, and in the graph."""
 
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 import tiny
 from jouleroute import Gate, JouleRouteError, Router, replay
@@ -14,9 +16,9 @@ from jouleroute.exits.outputs import Outputs
 from jouleroute.exits.selection import Certificate, ClassGuard, grid
 from jouleroute.exits.shapes import Tuning
 from jouleroute.measure.latency import counting_blocks
-from jouleroute.models import heads
+from jouleroute.models import heads, words
 from jouleroute.models.features import extract
-from jouleroute.models.words import PAIR, Words, factors
+from jouleroute.models.words import Words, factors
 from jouleroute.routing import certifying
 from routers import CLASSES, PAIRS, TEXTS, taught, with_words
 
@@ -34,24 +36,40 @@ def test_head_0_is_scikit_learns_tfidf_of_tokens_and_their_pairs(classes):
     random = np.random.default_rng(0)
     labels = np.arange(400) % classes
     ids = [random.integers(0, 3 + label, random.integers(1, 12)).tolist() for label in labels]
-    counter = TfidfVectorizer(
-        analyzer=lambda row: [*map(str, [*row, *pairwise(row)])], sublinear_tf=True
-    )
-    theirs = LogisticRegression(C=10, tol=1e-8, max_iter=999).fit(
-        counter.fit_transform(ids), labels
-    )
-    (ours,) = Words.fit(ids, labels, np.arange(400), classes, [10])
-    assert len(ours.terms) == len(counter.vocabulary_)
-    found = np.exp(ours.logits(ids))
-    expected = theirs.predict_proba(counter.transform(ids))
-    np.testing.assert_allclose(found / found.sum(1, keepdims=True), expected, atol=0.01)
+    size = words.FEWEST_ROWS
+
+    def place(first, second):
+        return ((first + 1) * 1_000_003 + second) * 48_271 % (2**31 - 1) % size
+
+    tokens = [[place(-1, token) for token in row] for row in ids]
+    pairs = [[place(*pair) for pair in pairwise(row)] for row in ids]
+    assert {*chain(*tokens)}.isdisjoint(chain(*pairs))
+    counter = TfidfVectorizer(analyzer=list, sublinear_tf=True, norm=None, vocabulary=range(size))
+    counter.fit([a + b for a, b in zip(tokens, pairs)])
+    features = normalize(counter.transform(tokens) + counter.transform(pairs) / 2)
+    theirs = LogisticRegression(C=10, tol=1e-8, max_iter=999).fit(features, labels)
+    (ours,) = Words.fit(ids, labels, classes, [10])
+    found = softmax(ours.logits(ids), axis=1)
+    np.testing.assert_allclose(found, theirs.predict_proba(features), atol=0.01)
 
 
-def test_it_keeps_only_terms_that_three_groups_share_and_never_gives_an_unseen_class():
-    ids, groups = [[1, 2], [1, 2], [1, 2, 3], *[[7, 8, 1]] * 9], np.array([0, 1, 2, *[3] * 9])
-    (words,) = Words.fit(ids, np.array([0, 0, 0, *[2] * 9]), groups, 3, [100])
-    assert words.terms.tolist() == [1, 2, (1 + 1) * PAIR + 2]
-    assert words.logits([[1, 2], [7, 8, 1], [99]]).argmax(1).tolist() == [0, 2, 2]
+def test_it_never_gives_a_class_that_it_has_not_seen():
+    (head,) = Words.fit([[1, 2]] * 3 + [[7, 8, 1]] * 9, np.repeat([0, 2], [3, 9]), 3, [100])
+    assert head.logits([[1, 2], [7, 8, 1], [99]]).argmax(1).tolist() == [0, 2, 2]
+
+
+def test_what_one_customer_repeats_cannot_be_read_out_of_it():
+    """An attacker knows the first token of a name, and looks for the one that follows it."""
+    random = np.random.default_rng(0)
+    ids = (1000 + random.zipf(1.2, (3000, 15)) % 29_000).tolist()
+    for row in ids[:5]:
+        row += [20_001, 20_002, 20_003]
+    (head,) = Words.fit(ids, np.arange(3000) % 3, 3, [10])
+    assert head.terms is None
+    guesses = head.features([[20_001, token] for token in range(1000, 30_000)])
+    in_five_texts = head.idf <= 1 + np.log(3001 / 6) + 1e-6
+    plausible = (guesses.astype(bool) @ in_five_texts.astype(int)) == guesses.astype(bool).sum(1)
+    assert plausible[20_002 - 1000] and plausible.sum() > 5000
 
 
 def test_factors_recover_how_two_sets_of_logits_were_added():

@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
-from jouleroute import JouleRouteError
+from jouleroute import EarlyExitClassifier, JouleRouteError
 from jouleroute.backbones import reference, sources
 from jouleroute.backbones.forward import compute
 from jouleroute.backbones.loading import has_fingerprint, load_model, load_transformers
@@ -300,3 +300,21 @@ def test_the_self_check_catches_a_fault_anywhere_from_text_to_logits(fault, orig
     fault(model.backbone)
     with pytest.raises(JouleRouteError, match=r"differs? from transformers"):
         reference.check(model, texts)
+
+
+def test_a_sentence_transformers_folder_gives_its_length_and_its_prompt(tmp_path):
+    folder = tiny.save(tmp_path / "model", "bert")
+    (tmp_path / "model/sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    prompts = {"prompts": {"query": "the plot: ", "other": "x"}, "default_prompt_name": "query"}
+    (tmp_path / "model/config_sentence_transformers.json").write_text(json.dumps(prompts))
+    texts, labels = map(list, zip(*tiny.tickets(200)))
+    texts[0] *= 20
+    router = EarlyExitClassifier(folder, tolerance=0.2).fit(texts, labels).router_
+    plain = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = plain([f"the plot: {t}" for t in texts[:5]], truncation=True, max_length=20)
+    assert [row.ids for row in router.model.backbone.tokenize(texts[:5])] == expected.input_ids
+    served = router.export(tmp_path / "served")
+    assert [one.label for one in served(texts)] == [one.label for one in router(texts)]
+    assert load_model(ModelSpec(folder, max_tokens=50), "cpu").backbone.max_tokens == 50
+    stored = ModelSpec.from_json({"name": folder, "max_tokens": 256})
+    assert load_model(stored, "cpu").backbone.tokenize(["a"])[0].ids == plain("a").input_ids

@@ -7,7 +7,8 @@ import pytest
 import transformers
 
 import tiny
-from jouleroute import JouleRouteError, Run, run_study
+from jouleroute import EarlyExitClassifier, JouleRouteError, Run, run_study
+from jouleroute.report.advice import closing_words
 from jouleroute.study.readable import DEFAULT, MULTILINGUAL
 from notebooks import execute
 
@@ -35,12 +36,34 @@ def first_notebook(rows, **parameters):
     return Run("run")
 
 
-@pytest.mark.parametrize("rows", [THAI, ENGLISH + THAI[:20]], ids=["all", "one text in ten"])
-def test_the_default_gives_way_and_says_so(rows, capsys):
+GERMAN = [
+    (f"Ich warte seit einer Woche auf meine Bestellung, Nummer {tiny.word(number)}", label)
+    for number, (_, label) in enumerate(ENGLISH)
+]
+
+
+@pytest.mark.parametrize(
+    "rows, language",
+    [(THAI, "th"), (ENGLISH + THAI[:20], "th"), (GERMAN, "de"), (ENGLISH + GERMAN[:20], "de")],
+)
+def test_the_default_gives_way_and_says_so(rows, language, capsys):
     run = first_notebook(rows)
-    (said,) = run.facts("task")["warnings"]
+    said = run.manifest["reason"]
     assert run.settings.model == MULTILINGUAL and run.facts("task")["unknown_share"] == 0
-    assert MULTILINGUAL in said and said in capsys.readouterr().err
+    assert MULTILINGUAL in said and f"not English ({language}" in said
+    assert said in capsys.readouterr().err
+
+
+def test_english_keeps_the_default_and_whoever_names_it_for_german_is_told():
+    assert "the default for texts in English" in first_notebook(ENGLISH).manifest["reason"]
+    run = first_notebook(GERMAN, model=DEFAULT)
+    assert run.settings.model == DEFAULT and "knows only English" in run.manifest["reason"]
+
+
+def test_the_classifier_takes_the_multilingual_model_too():
+    with pytest.warns(UserWarning, match="not English"):
+        fitted = EarlyExitClassifier(tolerance=0.2).fit(*zip(*GERMAN))
+    assert fitted.router_.model.source.spec.name.endswith(MULTILINGUAL)
 
 
 def test_a_few_emoji_leave_the_default_in_place():
@@ -65,4 +88,4 @@ def test_the_same_command_again_keeps_the_results(no_kernels):
     first = run_study(only=["01", "02"], seeds=[0], **asked)
     again = run_study(only=["01"], **asked)
     assert again.done("02") and again.facts("task") == first.facts("task")
-    assert MULTILINGUAL in again.facts("task")["warnings"][0]
+    assert MULTILINGUAL in again.manifest["reason"] and MULTILINGUAL in closing_words(again)

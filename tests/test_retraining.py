@@ -8,8 +8,9 @@ import pytest
 import tiny
 from jouleroute import JouleRouteError, Router, Run, pipeline, run_study
 from jouleroute.backbones.sources import ModelSpec, Source
+from jouleroute.data import splitting
 from jouleroute.data.task import Rows
-from jouleroute.files import content_hash, read_json, write_json
+from jouleroute.files import read_json, write_json
 from jouleroute.models import adapters, training
 from jouleroute.models.adapters import Recipe, Trainee, joint
 from jouleroute.models.trained_on import KEY, TrainedOn
@@ -175,35 +176,18 @@ def test_a_saved_adapter_loads_on_the_device_that_trained_it(base, tmp_path, mon
     assert Trainee(ModelSpec(base), ["a", "b"], RECIPE, "cpu:1").load_saved(tmp_path) == "cpu:1"
 
 
-@pytest.mark.parametrize(
-    "with_test, released_ids", [(False, "3ee3453442c90983"), (True, "a4268d884e8adb9a")]
-)
-def test_a_released_run_keeps_its_rows_until_its_data_changes(
-    with_test, released_ids, base, tmp_path
-):
-    """The hashes are of the ids that version 0.1 itself gave for these rows."""
-    rows = [
-        (f"{tiny.word(n % 70)} order {n % 140}", ("a b", "c", "a_b")[n % 3]) for n in range(200)
-    ]
-    asked = {"data": tiny.write_csv(tmp_path / "orders.csv", rows), "model": base, "device": "cpu"}
-    if with_test:
-        asked["test_data"] = tiny.write_csv(tmp_path / "test.csv", rows[:30] + rows[:5])
+def test_a_run_whose_rows_would_be_split_otherwise_has_to_start_again(base, tmp_path):
+    """Version 0.1 held out rows that differ only in a number, each as an independent one."""
+    rows = [(f"{tiny.word(n % 70)} order {n}", "ab"[n % 2]) for n in range(200)]
     folder = tmp_path / "run"
-    execute("01", run_dir=folder, **asked)
-    todays = Run(folder).facts("task")["ids_sha256"]
-    manifest = read_json(folder / "manifest.json")
-    del manifest["settings"]["released_split"]
-    write_json(folder / "manifest.json", manifest)
-
-    def ids(run):
-        task = inputs.load_task(run.settings)
-        return content_hash([part.ids.tolist() for part in task.splits.values()])
-
-    with pytest.warns(UserWarning, match="keeps the split"):
-        assert ids(Run(folder))[:16] == released_ids != todays[:16]  # as export and bench get it
-        execute("01", run_dir=folder)
-        assert Run(folder).facts("task")["ids_sha256"][:16] == released_ids
-        again = open_run(None, folder, asked, keep_settings=False)
-        assert ids(again)[:16] == released_ids
-    tiny.write_csv(asked["data"], [*rows, ("one more", "c")])
-    assert ids(again) == ids(open_run(None, tmp_path / "new", asked, keep_settings=False))
+    data = tiny.write_csv(tmp_path / "orders.csv", rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splitting, "links", lambda texts, named=None: [[text] for text in texts])
+        execute("01", data=data, model=base, run_dir=folder, device="cpu")
+        execute("02", run_dir=folder, seeds=[0])
+    assert sum(Run(folder).facts("task")["rows"].values()) == 200
+    with pytest.raises(JouleRouteError, match="related rows as independent.*from notebook 01"):
+        execute("02", run_dir=folder, seeds=[1])
+    execute("01", run_dir=folder)
+    held = [text.split()[0] for text in held_out(inputs.load_task(Run(folder).settings))]
+    assert len(held) == len(set(held)) and not Run(folder).done("02")

@@ -3,6 +3,7 @@ task: sst2
 train_rows: 10000
 model: google-bert/bert-base-uncased@86b5e0934494bd15c9632b12f734a8a67f723594
 adapter: bert-base-sst2
+max_tokens: 256
 pooling: first
 calibrate: false
 

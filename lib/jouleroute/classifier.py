@@ -4,19 +4,23 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jouleroute.backbones.loading import load_model
+from jouleroute.data.checks import markup_warning
 from jouleroute.data.splitting import split
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
@@ -25,6 +29,8 @@ from jouleroute.exits.selection import Certificate, ClassGuard, grid, rows_neede
 from jouleroute.files import files_in, write_file
 from jouleroute.measure.experiment import Experiment
 from jouleroute.measure.shaping import Shaping, fit_words
+from jouleroute.models.logistic import ClassWeight
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing import certifying
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.router import Router
@@ -39,6 +45,20 @@ SHARES = {
 }  # a run's, with its reported rows trained on
 
 
+class InvalidInput(JouleRouteError, ValueError):
+    """scikit-learn's tools expect a ValueError, and this package's callers a JouleRouteError."""
+
+
+@contextmanager
+def _as_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except (JouleRouteError, ValueError) as error:
+        if isinstance(error, NotFittedError):
+            raise
+        raise InvalidInput(str(error)) from error
+
+
 class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
     """Fits heads on `model`, and certifies when a text may leave. `router_` is the result.
 
@@ -51,37 +71,54 @@ class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
         tolerance: float = 0.02,
         train: bool = False,
         random_state: Any = 0,
-        class_weight: str | None = None,
+        class_weight: str | dict[Any, float] | None = None,
         device: str = "auto",
+        max_tokens: int | None = None,
     ):
         self.model, self.tolerance, self.train = model, tolerance, train
         self.random_state, self.class_weight, self.device = random_state, class_weight, device
+        self.max_tokens = max_tokens
 
+    @_as_value_errors()
     def fit(self, X: Any, y: Any, groups: Iterable[Any] | None = None) -> "EarlyExitClassifier":
         """`X` holds texts, or pairs of them. Rows that share `groups` stay together."""
         seed = self.random_state
         seed = (
             seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
         )
-        named = {name: getattr(self, name) for name in ("model", "class_weight", "device")}
-        numbers = {"tolerance": float(self.tolerance), "split_seed": int(seed)}
-        settings = Settings("").changed(named | numbers)
+        numbers: dict[str, Any] = {"tolerance": float(self.tolerance), "split_seed": int(seed)}
+        numbers["max_tokens"] = None if self.max_tokens is None else int(self.max_tokens)
+        settings = Settings("").changed({"model": self.model, "device": self.device, **numbers})
+        validate_data(
+            self, X, skip_check_array=True, ensure_2d=False
+        )  # it notes the columns' names
         classes, rows = _rows(X, y, groups)
-        task = Task([str(label) for label in classes], _splits(rows, settings), {})
-        if self.model == readable.DEFAULT and (reason := readable.needs_multilingual(task)):
-            warnings.warn(reason, stacklevel=2)
-            settings = replace(settings, model=readable.MULTILINGUAL)
+        class_weight = _class_weight(self.class_weight, classes)
+        texts = rows.sample(readable.SAMPLE).texts
+        if settings.model == readable.DEFAULT:
+            name, reason = readable.default_for(texts)
+            if name != settings.model:
+                warnings.warn(reason, stacklevel=2)
+            settings = replace(settings, model=name)
         model = load_model(settings.spec(settings.model), settings.device)
-        readable.require_readable(settings, model.backbone.tokenizer, task)
-        balanced = settings.class_weight == "balanced"
-        work = Experiment(task, model, {}, labelled=True, converged=True, balanced=balanced)
+        backbone = model.backbone
+        readable.require_readable(settings.model, backbone.tokenizer, texts)
+        cut = fmean(row.truncated for row in backbone.tokenize(texts))
+        too_long = readable.cut_warning(cut, backbone.max_tokens, backbone.most_tokens)
+        for message in filter(None, [too_long, markup_warning(texts)]):
+            warnings.warn(message, stacklevel=2)
+        splits = _splits(rows, settings, TrainedOn.complete_record(model.source))
+        task = Task([str(label) for label in classes], splits, {})
+        work = Experiment(task, model, {}, True, converged=True, class_weight=class_weight)
         work = _trained(work) if self.train else work.on(model, ["train", "tune"])
         self.router_, self.classes_ = _router(work, settings), classes
         return self
 
+    @_as_value_errors()
     def predict_proba(self, X: Any) -> np.ndarray:
         """From the head that answered, in the order of `classes_`."""
-        check_is_fitted(self)
+        check_is_fitted(self, "router_")
+        validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
         return self.router_.answers(_texts(X)).probabilities.astype(float)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -121,11 +158,17 @@ def _texts(X: Any) -> list[Text]:
 
 
 def _rows(X: Any, y: Any, groups: Iterable[Any] | None) -> tuple[np.ndarray, Rows]:
-    texts, y = _texts(X), column_or_1d(y, warn=True)
-    check_consistent_length(texts, y)
+    texts = _texts(X)
+    # As objects, or NumPy would turn a NaN among names into "nan", and nullable integers to floats.
+    given = column_or_1d(np.asarray(y, object), warn=True).tolist()
+    check_consistent_length(texts, given)
     named = certifying.cells(groups, len(texts), "groups")
-    if "" in (cells := certifying.cells(y, len(texts), "labels")):
+    cells = certifying.cells(given, len(texts), "labels")
+    if "" in cells:
         raise ValueError(f"Label {cells.index('') + 1} is missing. Leave such rows out.")
+    if len({isinstance(label, str) for label in given}) > 1:
+        raise ValueError("The labels mix strings and numbers. Give one kind.")
+    y = column_or_1d(y) if isinstance(y, np.ndarray) and y.dtype != object else np.array(given)
     check_classification_targets(y)
     classes, labels = np.unique(y, return_inverse=True)
     if len(classes) < 2:
@@ -135,13 +178,25 @@ def _rows(X: Any, y: Any, groups: Iterable[Any] | None) -> tuple[np.ndarray, Row
     return classes, Rows(np.arange(len(texts)), texts, labels, named)
 
 
-def _splits(rows: Rows, settings: Settings) -> dict[str, Rows]:
+def _class_weight(asked: Any, classes: np.ndarray) -> ClassWeight:
+    """A dict's keys become positions in `classes`."""
+    if asked in (None, "balanced"):
+        return asked
+    if not isinstance(asked, dict):
+        raise ValueError(f"class_weight is None, 'balanced' or a dict, not {asked!r}.")
+    weights = compute_class_weight(asked, classes=classes, y=classes)
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise ValueError(f"class_weight must hold numbers from 0 up, not {asked!r}.")
+    return dict(enumerate(weights.tolist()))
+
+
+def _splits(rows: Rows, settings: Settings, trained_on: TrainedOn) -> dict[str, Rows]:
     """Rows that are too few to certify anything are trained on instead."""
     needed, labels = rows_needed(settings.tolerance), np.asarray(rows.labels).tolist()
 
     def parts(*shares: float) -> dict[str, Rows]:
         with suppress(JouleRouteError):  # every row is needed for training
-            found = split(rows.texts, labels, shares, settings.split_seed, rows.named)
+            found = split(rows.texts, labels, shares, settings.split_seed, rows.named, trained_on)
             return dict(zip(SHARES, map(rows.take, found)))
         return {"train": rows, "tune": rows}
 

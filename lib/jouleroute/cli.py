@@ -35,12 +35,22 @@ SETTING_FLAGS = {
     "pair_column": ("C", "the column with the second text of a pair, or `none`"),
     "label_column": ("C", "the column of labels, or `none`"),
     "group_column": ("C", "rows that share this column stay together, and count as one"),
-    "label_map": ("A=B,...", "rename a fine-tuned model's labels: LABEL_0=refund,LABEL_1=other"),
+    "label_map": ("A=B,...", "rename labels, or a fine-tuned model's: 0=refund,1=other"),
     "encoding": ("NAME", "the file's encoding, where it cannot be told"),
     "tolerance": ("SHARE", "the share of answers that may differ from full depth (default 0.02)"),
 }
 OTHER_COLUMNS = ("label", "pair", "group")
 AddArgument = Callable[..., Any]
+
+
+class Once(argparse.Action):
+    """A flag that takes one value. Given several, argparse would silently keep the last."""
+
+    def __call__(self, parser: Any, arguments: Any, value: Any, flag: str | None = None) -> None:
+        if getattr(arguments, self.dest) not in (None, value):
+            advice = " For one-hot labels, put each row's class in one column."
+            parser.error(f"{flag} takes one value.{advice if 'label-column' in str(flag) else ''}")
+        setattr(arguments, self.dest, value)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -153,7 +163,11 @@ def run(arguments: Namespace) -> None:
         (arguments.text_column,) = arguments.text_column
     given = [(name, getattr(arguments, name)) for name in SETTING_FLAGS]
     pairs = [pair for pair in given if pair[1] is not None] + (arguments.p or [])
-    changes = {name: settings.parse(name, value) for name, value in pairs}
+    changes: dict[str, Any] = {}
+    for name, typed in pairs:
+        value = settings.parse(name, typed)
+        if changes.setdefault(name, value) != value:
+            raise JouleRouteError(f"{name} is given twice, as {changes[name]!r} and {value!r}.")
     changes |= {"train": True} if arguments.train else {}
     changes |= {"protect": arguments.protect} if arguments.protect else {}
     if not (suite := arguments.study == "suite"):  # whose notebook checks its own parameters
@@ -226,15 +240,17 @@ def route(arguments: Namespace) -> None:
     answering = Answering(router, gate, abstains, arguments.probabilities)
     wanted = replace(_wanted(arguments, router), label="none", group="none")
     if out:
-        replaced = ", in place of earlier ones" * out.exists()
-        records = answering.write(out, incoming.read(source, wanted, arguments.encoding))
-        print(f"Wrote {len(records):,} answers to {out}{replaced}.", file=sys.stderr)
-        parts: Iterable[list[Any]] = [] if sys.stdout.isatty() else [records]
+        replaced = ", in place of earlier ones" if out.exists() else ""
+        rows = incoming.read(source, wanted, arguments.encoding)
+        written = answering.write(out, rows)
+        print(f"Wrote {len(rows.texts):,} answers to {out}{replaced}.", file=sys.stderr)
+        parts: Iterable[Any] = [] if sys.stdout.isatty() else [written]
     else:
         texts = incoming.batches(source, TEXTS_AT_ONCE, wanted, arguments.encoding)
-        parts = map(answering.records, texts)
-    for records in parts:
-        print("".join(f"{json.dumps(record)}\n" for record in records), end="", flush=True)
+        parts = map(answering.columns, texts)
+    for columns in parts:
+        sys.stdout.writelines(f"{json.dumps(record)}\n" for record in answering.records(columns))
+        sys.stdout.flush()
 
 
 def export(arguments: Namespace) -> None:
@@ -254,9 +270,8 @@ def export(arguments: Namespace) -> None:
     if arguments.data:
         wanted = _wanted(arguments, router)
         wanted = wanted if abstains or wanted.label else replace(wanted, label="none")
-        _, texts, labels, groups = incoming.read(
-            _source(arguments.data), wanted, arguments.encoding
-        )
+        rows = incoming.read(_source(arguments.data), wanted, arguments.encoding)
+        texts, labels, groups = rows.texts, _renamed(rows.labels, arguments), rows.groups
     elif arguments.precision == "int8" and router.guarantee:
         texts, labels = certifying_rows(arguments.router, for_errors=abstains)
     terms = {"tolerance": arguments.tolerance, "max_error": arguments.max_error}
@@ -279,7 +294,7 @@ def audit(arguments: Namespace) -> int:
         tolerance=arguments.tolerance,
         reference=Router.load(arguments.reference) if arguments.reference else None,
         groups=rows.groups,
-        labels=rows.labels,
+        labels=_renamed(rows.labels, arguments),
         max_error=arguments.max_error,
     )
     print(json.dumps(asdict(result)))
@@ -324,7 +339,7 @@ def doctor(arguments: Namespace) -> None:
 def _add_setting_flags(add: AddArgument, without: Sequence[str] = ()) -> None:
     for name, (value, meaning) in SETTING_FLAGS.items():
         if name not in without:
-            action = "append" if name == "text_column" else "store"
+            action: Any = "append" if name == "text_column" else Once
             add(f"--{name.replace('_', '-')}", action=action, metavar=value, help=meaning)
 
 
@@ -343,8 +358,25 @@ def _load_router(arguments: Namespace) -> "Router":
 
 def _add_input_flags(add: AddArgument, to_count: bool = False) -> None:
     names = {"text_column", "pair_column", "encoding"}
-    names |= {"label_column", "group_column"} if to_count else set()
+    names |= {"label_column", "group_column", "label_map"} if to_count else set()
     _add_setting_flags(add, without=[name for name in SETTING_FLAGS if name not in names])
+
+
+def _renamed(labels: list[str] | None, arguments: Namespace) -> list[str] | None:
+    """The labels after --label-map."""
+    from jouleroute.study import settings
+
+    if not arguments.label_map:
+        return labels
+    if labels is None:
+        raise JouleRouteError("--label-map has no effect, since no labels are read.")
+    renamed = (
+        settings.Settings("")
+        .changed({"label_map": settings.parse("label_map", arguments.label_map)})
+        .label_map
+        or {}
+    )
+    return [renamed.get(label, label) for label in labels]
 
 
 def _source(file: str | None) -> Any:

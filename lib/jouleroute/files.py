@@ -42,16 +42,32 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` only once the block has finished."""
+def atomically(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only once the block has finished.
+
+    A file that is replaced keeps its permissions. The scratch file of a `private` one has a name
+    that shows, and always the same, so that a kill leaves no hidden copy of a user's rows.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    name = f"{path.name}.unfinished" if private else f".{uuid.uuid4().hex[:8]}.{path.name}"
+    scratch = path.with_name(name)
     try:
         with naming(path):
+            if path.is_file():
+                scratch.touch(0o600)
             yield scratch
+        keep_permissions(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def keep_permissions(old: Path, new: Path) -> None:
+    """Give a file the mode, the owner and the group of the one that it will replace, if any."""
+    with suppress(OSError):  # there is none, or only root may give a file away
+        shutil.copymode(old, new)
+        os.chown(new, -1, old.stat().st_gid)
+        os.chown(new, old.stat().st_uid, -1)
 
 
 @contextmanager
@@ -99,6 +115,7 @@ def _switch(folder: Path, names: list[str]) -> None:
         return
     for name in names:
         if (folder / name).exists():
+            keep_permissions(folder / name, work / "new" / name)
             link_or_copy(folder / name, work / "old" / name)
     for name in names:
         _point(folder / name, work / "current" / name, work)

@@ -11,7 +11,6 @@ from typing import Any
 
 import pandas as pd
 
-from jouleroute.backbones import sources
 from jouleroute.devices import choose_device, hardware
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import (
@@ -75,7 +74,6 @@ def run_study(
             if "01" in stages and not from_run:
                 readable.choose_model(run)
             inputs.obtain(run.settings, stages)
-            _warn_of_flattery(run)
         if report:
             try:
                 quarto.command()
@@ -290,12 +288,6 @@ def _set_context(run: Run, stage: str, context: str) -> None:
     """Record the code and the machine that a stage ran with, which decide if it is up to date."""
     run.manifest["stages"][stage]["context"] = context
     write_json(run.folder / manifests.NAME, run.manifest)
-
-
-def _warn_of_flattery(run: Run) -> None:
-    settings = run.settings
-    if settings.data and sources.inspect(settings.spec(settings.model, settings.adapter)).classes:
-        _say("Warning: any of these rows that the model was trained on will flatter the result.")
 
 
 def _say(message: str) -> None:

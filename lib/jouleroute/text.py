@@ -12,6 +12,13 @@ _OF_TABLES = ("columns", "column_names")  # pandas and Polars; Arrow and dataset
 # JSON can hold half of an emoji that an export cut in two, and tokenizers refuse such a text.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Lao, Japanese and Chinese
+_BETWEEN_WORDS = r"\s\d!-#%-*,./:;?@\[-\]_{}¡¿،؟।\u2010-\u2027\u3000-\u303f\uff00-\uff20"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?!-)(?:[^{_BETWEEN_WORDS}{_UNSPACED}]|['’](?=\w))+")
+# Several words of one name, with the particles that stand between them in lower case.
+_NAMES = re.compile(r"\*(?: (?:(?:van|von|de|der|den|da|di|del|la|al|bin) )*\*)+")
+FEWEST_TEMPLATE_WORDS = 3
+
 
 class QuotingWarning(UserWarning):
     """A warning that shows some of a user's text where `message` has `{}`.
@@ -82,6 +89,24 @@ def wording(text: str) -> str:
     Symbols, emoji among them, say something, and stay.
     """
     return clean(text).casefold().translate(_WITHOUT_DIGITS_OR_PUNCTUATION)
+
+
+def template(text: str) -> str | None:
+    """Equal for texts that differ only in words that begin with a capital, as names do.
+
+    It is None where there is no such word, or too little else to tell one text from another.
+    """
+    words = _WORD.findall(clean(text))
+    rest = [word for word in words if not word[0].isupper()]
+    if len(rest) == len(words) or len(rest) < max(FEWEST_TEMPLATE_WORDS, len(words) / 3):
+        return None
+    marked = " ".join("*" if word[0].isupper() else word.casefold() for word in words)
+    return _NAMES.sub("*", marked)
+
+
+def words_of(text: str) -> list[str]:
+    """The words, without digits or punctuation. In a script with no spaces, each sign is one."""
+    return _WORD.findall(clean(text).casefold())
 
 
 class _Dropping(dict[int, int | None]):

@@ -16,6 +16,7 @@ from jouleroute.backbones import blocks, tokenizing
 from jouleroute.backbones.linear import Layer
 from jouleroute.backbones.packing import Chunk, cut, filled, offsets_within, power_of_two
 from jouleroute.backbones.tokenizing import Tokens
+from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
 
 CPU_CHUNK_TOKENS = 1024  # what a loaded router takes at a time
@@ -40,7 +41,13 @@ class Backbone(ABC):
         self.summary, self.operations = parts.summary, parts.operations
         self.rounds_shapes = self.device.type != "cpu"  # MPS compiles a graph for each new shape
         self.prefix_ids: list[int] = []  # the leading tokens that a decoder's inputs can share
-        self.max_tokens = tokenizing.token_limit(model, tokenizer, parts.positions, max_tokens)
+        self.most_tokens = tokenizing.most_tokens(model, tokenizer, parts.positions)
+        self.max_tokens = min(max_tokens, self.most_tokens)
+        marks = tokenizer.num_special_tokens_to_add()
+        if self.max_tokens <= marks:
+            raise JouleRouteError(
+                f"max_tokens is {self.max_tokens}, and the tokenizer's own marks take {marks}."
+            )
         self.meaningless = tokenizing.meaningless_ids(tokenizer)
         self.blocks, self.classify = blocks.build(parts, join), blocks.own_classifier(parts)
         self.parts = copy(parts)

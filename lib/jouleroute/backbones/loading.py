@@ -51,9 +51,9 @@ def load_model(spec: ModelSpec, device: str = "auto", precision: str = "float32"
     backbone: Backbone
     with torch.inference_mode():
         if _row(source).causal:
-            backbone = Decoder(model, tokenizer, spec.max_tokens, join, spec.prompt)
+            backbone = Decoder(model, tokenizer, source.max_tokens, join, spec.prompt)
         else:
-            backbone = Encoder(model, tokenizer, spec.max_tokens, join)
+            backbone = Encoder(model, tokenizer, source.max_tokens, join)
     return Model(source, backbone, fingerprint, device, arithmetic)
 
 
@@ -128,7 +128,7 @@ def _load(source: Source, in_use: Any) -> tuple[Any, Any, set[str]]:
     transformers.logging.disable_progress_bar()
     try:
         model, info = kind.from_pretrained(folder, **options)
-        tokenizer = _tokenizer(words, in_use)
+        tokenizer = _tokenizer(words, source.spec.prefix, in_use)
     except Exception as error:  # each file format has its own exceptions
         raise JouleRouteError(f"Cannot load the model in {folder}: {error}") from error
     finally:
@@ -145,15 +145,22 @@ def _load(source: Source, in_use: Any) -> tuple[Any, Any, set[str]]:
     return model, tokenizer, untrained
 
 
-def _tokenizer(folder: Path, in_use: Any) -> Any:
+def _tokenizer(folder: Path, prefix: str | None, in_use: Any) -> Any:
+    from tokenizers import normalizers
     from transformers import AutoTokenizer
 
     files = sorted(
         path for path in folder.iterdir() if path.suffix in (".json", ".txt", ".model", ".jinja")
     )
-    key = content_hash([str(folder), *map(file_hash, files)])
-    if (tokenizer := in_use.get(key)) is None:
-        tokenizer = in_use[key] = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    key = content_hash([str(folder), prefix, *map(file_hash, files)])
+    if (tokenizer := in_use.get(key)) is not None:
+        return tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if prefix:  # inside the tokenizer, so that an export's tokenizer.json adds it too
+        backend = tokenizer.backend_tokenizer
+        steps = [normalizers.Prepend(prefix), backend.normalizer]
+        backend.normalizer = normalizers.Sequence(list(filter(None, steps)))
+    in_use[key] = tokenizer
     return tokenizer
 
 

@@ -15,6 +15,7 @@ from jouleroute.files import BUNDLED, read_json
 ENCODERS = tuple(kind for kind, row in ARCHITECTURES.items() if not row.causal)
 DECODERS = tuple(kind for kind, row in ARCHITECTURES.items() if row.causal)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+USUAL_MAX_TOKENS = 256
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "bpe.codes"]
 _VOCABULARIES = ["tokenizer.json", "vocab.*", "*.model"]
 _TOKENIZER_FILES = [
@@ -26,13 +27,23 @@ _WEIGHTS = (["model*.safetensors", ADAPTER_WEIGHTS], ["pytorch_model*.bin", "ada
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`name` and `adapter` are Hub ids or folders; `adapter` may also name a bundled one."""
+    """`name` and `adapter` are Hub ids or folders; `adapter` may also name a bundled one.
+
+    `prompt` is a decoder's, and `prefix` goes before every text. Where `max_tokens` or `prefix` is
+    None, `inspect` takes it from the folder's settings for sentence-transformers.
+    """
 
     name: str
     revision: str | None = None
     adapter: str | None = None
     prompt: str | None = None
-    max_tokens: int = 256
+    max_tokens: int | None = None
+    prefix: str | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "ModelSpec":
+        """Earlier releases stored no prefix, and used none."""
+        return cls(**{"prefix": "", **stored})
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ class Source:
     classes: list[str] | None
     notes: tuple[str, ...] = ()  # what was read otherwise than the folder suggests
 
+    @property
+    def max_tokens(self) -> int:
+        return self.spec.max_tokens or USUAL_MAX_TOKENS
+
 
 def inspect(spec: ModelSpec) -> Source:
     """Read a model's settings. A `name` that is an adapter is resolved to its base model."""
@@ -56,6 +71,7 @@ def inspect(spec: ModelSpec) -> Source:
     config = _settings(folder, "config.json")
     on_hub = not Path(spec.name).expanduser().is_dir()
     spec = replace(spec, revision=folder.name) if on_hub else replace(spec, name=str(folder))
+    spec = _with_own_settings(spec, folder)
     _refuse_other_architectures(spec, config)
     if adapter:
         _refuse_other_adapters(adapter)
@@ -94,6 +110,20 @@ def copy_adapter(adapter: Path, target: Path) -> None:
 def adapter_files(adapter: Path) -> list[Path]:
     names = [ADAPTER_CONFIG, stored.adapter_weights(adapter).name, "config.json", *_TOKENIZER_FILES]
     return sorted({path for name in names for path in adapter.glob(name)})
+
+
+def _with_own_settings(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Fill in the length and the prompt with which sentence-transformers would run this folder."""
+    own: dict[str, Any] = {}
+    for name in ("sentence_bert_config.json", "config_sentence_transformers.json"):
+        if (folder / name).exists():
+            own |= _settings(folder, name)
+    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    return replace(
+        spec,
+        max_tokens=spec.max_tokens or own.get("max_seq_length") or USUAL_MAX_TOKENS,
+        prefix=prompt if spec.prefix is None else spec.prefix,
+    )
 
 
 def _cached(name: str, revision: str | None) -> Path | None:

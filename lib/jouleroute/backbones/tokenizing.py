@@ -6,6 +6,7 @@ An export uses `Shortener` too, so this module imports neither PyTorch nor trans
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from threading import Lock
 from typing import Any
 
@@ -89,14 +90,11 @@ def call(tokenizer: Any, *texts: Sequence[str], limit: int | None = None, **opti
         return tokenizer(*map(list, texts), return_attention_mask=False, **options)
 
 
-def token_limit(model: Any, tokenizer: Any, position_table: Any, max_tokens: int) -> int:
-    """The fewest tokens that the user, the model's positions and its tokenizer allow."""
+def most_tokens(model: Any, tokenizer: Any, position_table: Any) -> int:
+    """The most tokens that the model's positions and its tokenizer allow."""
     skipped = position_table.padding_idx if position_table else None
     positions = model.config.max_position_embeddings - (0 if skipped is None else skipped + 1)
-    limit = int(min(max_tokens, positions, tokenizer.model_max_length))
-    if limit <= (added := tokenizer.num_special_tokens_to_add()):
-        raise JouleRouteError(f"max_tokens is {limit}, and the tokenizer's own marks take {added}.")
-    return limit
+    return int(min(positions, tokenizer.model_max_length))
 
 
 def encode(tokenizer: Any, texts: Sequence[Text], limit: int, whole: bool = True) -> list[Tokens]:
@@ -116,8 +114,11 @@ def encode(tokenizer: Any, texts: Sequence[Text], limit: int, whole: bool = True
 
 
 def meaningless_ids(tokenizer: Any) -> frozenset[int]:
-    """Tokens that say nothing of a text: the unknown one, and marks around texts and words."""
-    marks = [token for row in encode(tokenizer, ["", ("", "")], _USUAL_LIMIT) for token in row.ids]
+    """Tokens that say nothing of a text: the unknown one, any prefix, and marks."""
+    blank = encode(tokenizer, ["", ("", "")], _USUAL_LIMIT)
+    marks = [token for row in blank for token in row.ids]
+    one, other = encode(tokenizer, ["a", "1"], _USUAL_LIMIT)
+    marks += commonprefix([one.ids[:-2], other.ids[:-2]])
     named = [tokenizer.unk_token_id, tokenizer.convert_tokens_to_ids(_WORD_START)]
     return frozenset(token for token in marks + named if token is not None)
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -11,9 +12,10 @@ from typing import Any
 from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Columns, Wanted, repeats
 from jouleroute.data.table import Table, as_text, listed
 from jouleroute.errors import JouleRouteError
-from jouleroute.text import QuotingWarning
+from jouleroute.text import QuotingWarning, Text, identity
 
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|\S+")  # Thai, Japanese and Chinese use no spaces.
+_MARKUP = re.compile(r"(?is)<(style|script)\b[^<]*+|<[a-z/!?][^<>]*+>")
 _TAG = re.compile(r"__\w+__\S+|[^\W\d]+:\w+|\[\w+\]|^\d+(?=\t)")
 
 
@@ -29,10 +31,40 @@ def check(table: Table, wanted: Wanted, found: Columns) -> None:
         and _other_label_column(table, found.label, unused),
         not any(table.names) and _unknown_header(texts, labels, wanted.every_row),
         _label_in_text(texts[:SAMPLE_ROWS], labels),
+        markup_warning(texts[:SAMPLE_ROWS]),
         wanted.every_row and table.skipped and f"Rows skipped above the header: {table.skipped}.",
     ]
     for message in filter(None, messages):
         warnings.warn(message if isinstance(message, Warning) else str(message), stacklevel=2)
+
+
+def markup_warning(texts: Sequence[Text]) -> str | None:
+    """What to say if many texts are mostly tags, style sheets and scripts."""
+    joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
+    marked_up = sum(len(_MARKUP.sub("", text)) < len(text) / 2 for text in joined)
+    if marked_up <= len(joined) / 10:
+        return None
+    return (
+        f"{marked_up / len(joined):.0%} of the texts are mostly HTML or XML markup, which the "
+        "model reads in place of their words. Take the markup out first, as BeautifulSoup's "
+        "get_text does."
+    )
+
+
+def warn_of_several_labels(texts: Sequence[Text], labels: Sequence[str]) -> None:
+    """Multi-label data is often written with a row for each label."""
+    labels_of = defaultdict(set)
+    for text, label in zip(texts, labels):
+        if label and text:
+            labels_of[identity(text)].add(label.casefold())
+    several = sum(len(own) > 1 for own in labels_of.values())
+    if several > max(2, 0.02 * len(labels_of)):
+        warnings.warn(
+            f"{several:,} of the {len(labels_of):,} different texts have several labels, each in a "
+            "row of its own. Multi-label data is not supported: a text gets one answer, and its "
+            "other labels count as errors. Keep one label for each text.",
+            stacklevel=2,
+        )
 
 
 def _other_text_column(table: Table, wanted: Wanted, text: int, unused: list[int]) -> str | None:
@@ -96,7 +128,7 @@ def _label_in_text(texts: list[str], labels: list[str]) -> Warning | None:
 
 
 def _mean_words(values: Sequence[Any]) -> float:
-    cells = [value for value in values[:SAMPLE_ROWS] if isinstance(value, str) and value]
+    cells = [value for value in values[:SAMPLE_ROWS] if isinstance(value, str) and value.strip()]
     # A time stamp has spaces too, but no letters.
     counts = [sum(any(map(str.isalpha, w)) for w in _WORD.findall(cell[:2000])) for cell in cells]
     return fmean(counts or [0])

@@ -9,7 +9,7 @@ from itertools import chain, dropwhile, islice
 from typing import Any, NamedTuple
 
 from jouleroute.data import limits
-from jouleroute.data.table import Table, folded, listed
+from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
 
@@ -23,6 +23,8 @@ PARTNERS = {"premise": "hypothesis", "query": "passage"}
 EXACT = 3
 HEADER_ROWS = 30
 SAMPLE_ROWS = 200
+_TICKED = {"1", "1.0", "true", "yes", "y", "x"}
+_UNTICKED = {"0", "0.0", "false", "no", "n", ""}
 
 
 @dataclass(frozen=True)
@@ -121,43 +123,64 @@ def find_header(rows: list[list[str]], wanted: Wanted) -> tuple[int, int] | None
     if len(rows[0]) > 1 and rows[0] == [str(i) for i in range(len(rows[0]))]:
         return 1, 0
     usual = statistics.mode(sum(map(bool, row)) for row in rows)
-    found = []
+    found: list[tuple[int, int]] = []
     above: list[list[str]] = []  # The rows so far that are as wide as the table.
     for position, row in enumerate(rows[:HEADER_ROWS]):
-        text, label = (max(wanted.fit(role, cell) for cell in set(row)) for role in OTHER_NAMES)
+        text = max(wanted.fit("text", cell) for cell in set(row))
+        label = max(wanted.fit("label", cell) for cell in set(row))
         # pandas leaves the first name empty, above its index.
         full = sum(map(bool, row[1:])) + 1 >= usual
-        named = EXACT in (text, label) or (text and label)
-        if (
-            text + label >= 5
-            or (
-                ((named and len(above) < 5) or (text + label and full and not above))
-                # A row of data can hold a word such as `review`, but labels turn up again below.
-                and not _share_a_cell([*above, row], (o for o in rows[position:] if o != row))
-            )
-        ):
+        if above:
+            # Below other rows, a word such as `text` may be a message. It is one if a header has
+            # been seen already, or if it stands beside an id or a date.
+            named = EXACT in (text, label) and not found and not _holds_a_number(row)
+            likely = len(above) < 5 and (named or (text and label))
+        else:
+            likely = EXACT in (text, label) or (text and label) or (text + label and full)
+        # A row of data can hold a word such as `review`, but labels turn up again below.
+        below = (other for other in rows[position:] if other != row)
+        if text + label >= 5 or (likely and not _share_a_cell([*above, row], below)):
             found.append((text + label, position))
-        above += [row] * full
+        if full:
+            above.append(row)
     return max(found, key=lambda pair: pair[0], default=None)
 
 
-def from_rows(sheet: Iterable[list[str]], wanted: Wanted) -> Table:
+def _holds_a_number(row: list[str]) -> bool:
+    return any(sum(map(str.isdigit, cell)) * 3 >= len(cell) for cell in row if cell)
+
+
+def from_rows(sheet: Iterable[list[Any]], wanted: Wanted) -> Table:
     """The table among a sheet's rows of cells. Titles and empty rows are layout, not data."""
-    sheet = iter(sheet)
-    first = list(islice(dropwhile(lambda row: not any(row), sheet), SAMPLE_ROWS))
-    filled = [i for i, row in enumerate(first) if any(row)]
-    found = find_header([first[i] for i in filled], wanted)
-    header, start = (first[filled[found[1]]], filled[found[1]] + 1) if found else ([], 0)
-    rows: list[list[str]] = []
+    sheet = dropwhile(is_blank, sheet)
+    first = list(islice(sheet, SAMPLE_ROWS))
+    filled = [i for i, row in enumerate(first) if not is_blank(row)]
+    found = find_header([clean_row(first[i]) for i in filled], wanted)
+    skipped = found[1] if found else 0
+    start = filled[skipped] + 1 if found else 0
+    header = first[start - 1] if found else []
+    names = clean_row(header)
+
+    def repeats_header(row: list[Any]) -> bool:  # as in files that were joined
+        return len(row) == len(names) and all(as_text(a) == b for a, b in zip(row, names))
+
+    rows: list[list[Any]] = []
     width = len(header)
     for row in chain(first[start:], sheet):
-        if wanted.every_row or (any(row) and row != header):  # Files that were joined repeat it.
+        if wanted.every_row or not (is_blank(row) or repeats_header(row)):
             rows.append(row)
             width = max(width, len(row))
             limits.check_cells(len(rows), width)
-    names = header + [""] * (width - len(header))
-    skipped = found[1] if found else 0
-    return Table(names, lambda i: [row[i] if i < len(row) else "" for row in rows], skipped)
+    header = header + [""] * (width - len(header))
+    return Table(header, lambda i: [row[i] if i < len(row) else "" for row in rows], skipped)
+
+
+def clean_row(row: list[Any]) -> list[str]:
+    return [as_text(cell) for cell in row]
+
+
+def is_blank(row: list[Any]) -> bool:
+    return not any(map(as_text, row))
 
 
 def find(table: Table, wanted: Wanted) -> Columns:
@@ -177,6 +200,8 @@ def find(table: Table, wanted: Wanted) -> Columns:
         text = others[0]
     if not (wanted.pair or more) and Wanted().fit("text", table.names[text]):
         pair = next((i for i in _partners(table, text) if i != label), None)
+    if not wanted.label:
+        _refuse_one_hot(table, label, _others(table, text, pair, group, *more))
     if label is None and not wanted.no_labels:
         others = _others(table, text, pair, group, *more)
         likely = [i for i in others if repeats(table.column(i))]
@@ -193,6 +218,38 @@ def find(table: Table, wanted: Wanted) -> Columns:
     return Columns(text, pair, label if labelled else None, group, more)
 
 
+def _refuse_one_hot(table: Table, label: int | None, others: list[int]) -> None:
+    """Refuse labels that are written as a column of marks for each class."""
+    if label is not None and _marks(table.column(label)) is None:
+        return
+    marks = {i: found for i in others if (found := _marks(table.column(i))) is not None}
+    marked = [sum(row) for row in zip(*marks.values())]
+    one_hot = set(marked) == {1}
+    if len(marks) < 2 or (label is not None and not (one_hot and table.names[label] != "label")):
+        return
+    names = listed(table.title(i) for i in marks)
+    if one_hot:
+        raise JouleRouteError(
+            f"The labels are one-hot: {names} are a column for each class. Put each row's class "
+            'in one column, as with frame["label"] = frame[classes].idxmax(axis=1) in pandas.'
+        )
+    raise JouleRouteError(
+        f"{names} look like one-hot or multi-label columns, one for each class. Put one class a "
+        "row in one column, or name one column with --label-column."
+    )
+
+
+def _marks(cells: Sequence[Any]) -> list[bool] | None:
+    """Whether each cell is ticked, if the column holds nothing but ticks."""
+    ticks = []
+    for cell in cells:
+        mark = "" if cell is None else str(cell).strip().casefold()
+        if mark not in _TICKED and mark not in _UNTICKED:
+            return None
+        ticks.append(mark in _TICKED)
+    return ticks if any(ticks) else None
+
+
 def _position(table: Table, name: str) -> int:
     found = _named(table, Wanted(name), "text")
     assert found is not None
@@ -201,7 +258,7 @@ def _position(table: Table, name: str) -> int:
 
 def repeats(values: Iterable[object]) -> bool:
     """Whether the values could be labels, as ids and time stamps could not."""
-    filled = [str(value) for value in values if value is not None and str(value).strip()]
+    filled = [str(value).strip() for value in values if value is not None and str(value).strip()]
     return 2 <= len(set(filled)) <= len(filled) / 2
 
 
@@ -251,7 +308,8 @@ def _others(table: Table, *taken: int | None) -> list[int]:
 
     def counts(position: int) -> bool:
         cells = table.column(position)
-        return sum(map(bool, cells)) > (len(cells) / 2 if headed else 0)
+        filled = sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+        return filled > (len(cells) / 2 if headed else 0)
 
     return [
         i for i in range(len(table.names)) if i not in taken and (not table.unnamed(i) or counts(i))
@@ -261,7 +319,7 @@ def _others(table: Table, *taken: int | None) -> list[int]:
 def _how(table: Table, role: str) -> str:
     if any(table.names):
         return f"Name it with --{role}-column; the columns are {listed(table.names, 20)}."
-    first = (value for i in range(len(table.names)) for value in table.column(i)[:1])
+    first = (as_text(cell) for i in range(len(table.names)) for cell in table.column(i)[:1])
     return (
         f"No header was recognised, and the first row is {listed(first)}. Give --text-column and "
         "--label-column as names or, if there is no header, as numbers from 1. "

@@ -11,7 +11,16 @@ from functools import cache
 from itertools import islice
 
 from jouleroute.data import limits
-from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Wanted, find, find_header, from_rows
+from jouleroute.data.columns import (
+    EXACT,
+    SAMPLE_ROWS,
+    Wanted,
+    clean_row,
+    find,
+    find_header,
+    from_rows,
+    is_blank,
+)
 from jouleroute.data.table import Table, as_text
 from jouleroute.errors import JouleRouteError
 
@@ -27,7 +36,7 @@ def read(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE)):
         separators, lines, tabular = hint[1], ["", *lines[1:]], True
     if found := headed(lines, wanted, tabular, separators):
-        return _table(lines, *found, wanted)
+        return with_separator(lines, *found, wanted)
     first = next((as_text(line).strip('"') for line in lines if line.strip()), "")
     if wanted.fit("text", first) == EXACT:
         return _one_column(lines, wanted, tabular=True)
@@ -38,7 +47,9 @@ def read(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
     samples = {separator: _sample(lines, separator) for separator in allowed}
     if split := {key: _even(rows) for key, rows in samples.items() if _split(rows) > 0.8}:
         separator = max(split, key=split.__getitem__)
-        return _table(lines, separator, statistics.mode(map(len, samples[separator])), wanted)
+        return with_separator(
+            lines, separator, statistics.mode(map(len, samples[separator])), wanted
+        )
     return _one_column(lines, wanted, tabular)
 
 
@@ -64,16 +75,17 @@ def headed(
     return (best, headers[best][1]) if best else None
 
 
-def _table(lines: list[str], separator: str, width: int, wanted: Wanted) -> Table:
+def with_separator(lines: list[str], separator: str, width: int, wanted: Wanted) -> Table:
     overlong: list[tuple[int, int]] = []
 
     def rows() -> Iterator[list[str]]:
         started = False  # A title above the table may hold any number of separators.
         for number, row in _rows(lines, separator, width):
-            if started and any(row[named:]):
+            if started and not is_blank(row[named:]):
                 overlong.append((number, len(row)))
-            started = started or (len(row) == width and row == (header or row) and any(row))
-            if len(row) > 1 or any(row):  # A blank line is no row.
+            if not started and len(row) == width and not is_blank(row):
+                started = not header or clean_row(row) == header
+            if len(row) > 1 or not is_blank(row):  # A blank line is no row.
                 yield row
 
     sample = _sample(lines, separator)
@@ -92,20 +104,24 @@ def _table(lines: list[str], separator: str, width: int, wanted: Wanted) -> Tabl
 
 
 def _one_column(lines: list[str], wanted: Wanted, tabular: bool) -> Table:
-    rows = (row[0] for _, row in _rows(lines, None, 1)) if tabular else map(as_text, lines)
-    texts = [text for text in rows if text or wanted.every_row]
+    if tabular:
+        cells = [row[0] for _, row in _rows(lines, None, 1)]
+    else:
+        cells = [line.rstrip("\r") for line in lines]
+    cells = [cell for cell in cells if wanted.every_row or as_text(cell)]
+    first = clean_row(cells[:5]) if tabular else []
     name, skipped = "", 0
-    for position, text in enumerate(texts[:5] if tabular else []):
-        if wanted.fit("text", text) >= (EXACT if any(texts[:position]) else 2):
-            name, skipped, texts = text, position, texts[position + 1 :]
+    for position, text in enumerate(first):
+        if wanted.fit("text", text) >= (EXACT if any(first[:position]) else 2):
+            name, skipped, cells = cells[position], position, cells[position + 1 :]
             break
-    limits.check_rows(len(texts))
-    return Table([name] if name or texts else [], lambda _: texts, skipped)
+    limits.check_rows(len(cells))
+    return Table([name] if name or cells else [], lambda _: cells, skipped)
 
 
 def _sample(lines: list[str], separator: str) -> list[list[str]]:
-    rows = (row for _, row in _rows(lines[: 50 * SAMPLE_ROWS], separator, 0) if any(row))
-    return list(islice(rows, SAMPLE_ROWS))
+    rows = (clean_row(row) for _, row in _rows(lines[: 50 * SAMPLE_ROWS], separator, 0))
+    return list(islice(filter(any, rows), SAMPLE_ROWS))
 
 
 def _even(rows: list[list[str]]) -> float:
@@ -122,8 +138,7 @@ def _split(rows: list[list[str]]) -> float:
 def _rows(lines: list[str], separator: str | None, width: int) -> Iterator[tuple[int, list[str]]]:
     """Yield (line number, cells). `width` is the number of columns, or 0 if it is not known yet."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CELL_CHARACTERS))
-    for number, row in _parse(lines, separator, _mark(lines, separator), width):
-        yield number, [as_text(cell) for cell in row]
+    return _parse(lines, separator, _mark(lines, separator), width)
 
 
 def _parse(
@@ -161,23 +176,32 @@ def _parse(
             )
         return stray
 
-    position, started = 0, False
+    def quoted_row(start: int, skip_spaces: bool = False) -> tuple[list[str], int]:
+        """The row that begins at this line, and how many lines it takes."""
+        reader = csv.reader(
+            (lines[i] + "\n" for i in range(start, len(lines))),
+            delimiter=separator or "\0",
+            quotechar=mark,
+            skipinitialspace=skip_spaces,
+            strict=True,
+        )
+        cells = next(reader)
+        # People who type a table put a space before the quote. Other spaces belong to their cell.
+        if not skip_spaces and any(re.match(f" +{mark}", cell) for cell in cells):
+            return quoted_row(start, skip_spaces=True)
+        return cells, reader.line_num
+
+    position = 0
+    started = False
     while position < len(lines):
-        line = lines[position]
-        row, used = line.split(separator) if separator else [line], 1
+        line = lines[position].rstrip("\r")
+        row = line.split(separator) if separator else [line]
+        used = 1
         if mark and mark in line:
-            following = (lines[i] + "\n" for i in range(position, len(lines)))
-            reader = csv.reader(
-                following,
-                delimiter=separator or "\0",
-                quotechar=mark,
-                skipinitialspace=True,
-                strict=True,
-            )
             try:
-                quoted = next(reader)
-                if reader.line_num == 1 or not holds_rows(position, reader.line_num):
-                    row, used = quoted, reader.line_num
+                quoted, count = quoted_row(position)
+                if count == 1 or not holds_rows(position, count):
+                    row, used = quoted, count
             except csv.Error as error:
                 too_long = "field limit" in str(error)
                 if too_long and len(row) != width or started and len(row) < width:
@@ -199,8 +223,12 @@ def _unclosed(line: int, too_long: bool) -> str:
 
 def _mark(lines: list[str], separator: str | None) -> str | None:
     """The quote mark under which the fewest of all the rows have an unusual number of cells."""
+    if _follows_the_standard(lines, separator):
+        return '"'
+    lines = [line.rstrip("\r") for line in lines]
     double = None if separator == "\t" and _never_quoted(lines) else '"'
-    opening = re.compile(r"(?:^|[,;|\t]) ?'")
+    edge = re.escape(separator or "\0")
+    opening = re.compile(rf"(?:^|{edge}) ?'")
     if not any(opening.search(line) for line in lines if "'" in line):
         return double
 
@@ -208,17 +236,32 @@ def _mark(lines: list[str], separator: str | None) -> str | None:
         widths = Counter(len(row) for _, row in _parse(lines, separator, mark, 0) if any(row))
         return widths.total() - max(widths.values(), default=0)
 
-    first, second = ("'", double) if _looks_single_quoted(lines) else (double, "'")
+    first, second = ("'", double) if _looks_single_quoted(lines, edge) else (double, "'")
     return second if (faults := uneven(first)) and uneven(second) < faults else first
 
 
-def _looks_single_quoted(lines: list[str]) -> bool:
-    """For a file that reads as evenly with either mark, since no cell holds a separator."""
-    cell = r"(?:^|[,;|\t]) ?{0}[^{0}]*{0}(?=[,;|\t]|$)"
+def _follows_the_standard(lines: list[str], separator: str | None) -> bool:
+    """Whether there are double quotes, and all stand where RFC 4180 puts them."""
+    if not any('"' in line for line in lines):
+        return False
+    edge = re.escape(separator or "\0")
+    quoted = r'"(?:[^"]++|"")*+(?:"|\Z)'  # A sample of the lines may end inside a cell.
+    cell = rf'(?:{quoted}|[^"\n{edge}]*+)'
+    return bool(re.fullmatch(rf"{cell}(?:(?:{edge}|\r*\n){cell})*+\r*", "\n".join(lines)))
+
+
+def _looks_single_quoted(lines: list[str], edge: str) -> bool:
+    """For a file that reads as evenly with either mark. `edge` matches its separator."""
     head = lines[:SAMPLE_ROWS]
-    single, double = (sum(bool(re.search(cell.format(q), line)) for line in head) for q in "'\"")
-    escaped = (re.search(r"(?:^|[,;|\t])'[^']*\w''\w", line) for line in lines if "''" in line)
-    return single > len(head) / 10 + double or sum(map(bool, escaped)) > double
+
+    def lines_quoted_with(mark: str) -> int:
+        cell = re.compile(rf"(?:^|{edge}) ?{mark}[^{mark}]*{mark}(?={edge}|$)")
+        return sum(bool(cell.search(line)) for line in head)
+
+    doubled_apostrophe = re.compile(rf"(?:^|{edge})'[^']*\w''\w")
+    escaped = sum(bool(doubled_apostrophe.search(line)) for line in lines if "''" in line)
+    double = lines_quoted_with('"')
+    return lines_quoted_with("'") > len(head) / 10 + double or escaped > double
 
 
 def _never_quoted(lines: list[str]) -> bool:

@@ -7,6 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +15,7 @@ from jouleroute import network
 from jouleroute.data import delimited, limits
 from jouleroute.data.columns import Wanted
 from jouleroute.data.lines import BOM, Decoder
-from jouleroute.data.table import Table, about, as_text, folded, listed
+from jouleroute.data.table import Table, about, folded, listed
 from jouleroute.errors import JouleRouteError
 
 _JSON = {".json", ".jsonl", ".ndjson"}
@@ -30,7 +31,9 @@ _UNREAD = {
 }
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
-_FASTTEXT = re.compile(r"__label__(\S*[^\s,]),?(?:\s+,)?\s*")
+_FASTTEXT = re.compile(r"(?<!\S)__label__(\S*[^\s,]),?(?:\s+,)?\s*")
+_LABEL_THEN_TAB = re.compile(r"__label__[^\t]+\t")
+_LABEL_OR_BLANK = re.compile("__label__|$")
 
 
 def is_hub_id(source: Any) -> bool:
@@ -60,7 +63,7 @@ def from_frame(frame: Any) -> Table:
         return [None if gap else value for value, gap in zip(values.tolist(), values.isna())]
 
     names = [name[-1] if isinstance(name, tuple) else name for name in frame.columns]
-    return Table([as_text(name) for name in names], column)
+    return Table(names, column)
 
 
 def split_name(source: str | Path) -> tuple[Path, str | None]:
@@ -135,11 +138,31 @@ def _from_lines(lines: list[str], suffix: str, wanted: Wanted) -> Table:
     first = next((line for line in lines if line.strip()), "")
     if suffix in _JSON or _JSON_START.match("".join(lines[:5])):
         return _from_json("\n".join(lines))
-    if _FASTTEXT.match(first):
-        rows = [line for line in lines if line.strip() or wanted.every_row]
-        cells = [_FASTTEXT.sub("", row) for row in rows], list(map(_FASTTEXT.findall, rows))
-        return Table(["text", "label"], cells.__getitem__)
+    if _FASTTEXT.search(first):
+        return _from_fasttext(lines, wanted)
     return delimited.read(lines, wanted, tabular=suffix in _TABULAR)
+
+
+def _from_fasttext(lines: list[str], wanted: Wanted) -> Table:
+    """A text on each line, in which any word that starts with __label__ is a label."""
+    labelled = [line for line in lines if "__label__" in line]
+    if all(_LABEL_THEN_TAB.match(line) and line.count("__label__") == 1 for line in labelled):
+        # A table writer made it, so a label may hold spaces, and a text may be in quotes.
+        table = delimited.with_separator(["label\ttext", *lines], "\t", 2, Wanted())
+        names = [name.removeprefix("__label__") for name in table.texts(0)]
+        if len(table.names) == 2 and all(map(_LABEL_OR_BLANK.match, table.texts(0))):
+            return Table(["text", "label"], [table.column(1), names].__getitem__)
+    for number, (line, following) in enumerate(pairwise(lines), 1):
+        text = _FASTTEXT.sub("", line)
+        if text.startswith('"') and text.count('"') % 2 and "__label__" not in following:
+            raise JouleRouteError(
+                f"Line {number:,} opens a quoted text that goes on below, but in fastText's format "
+                "a text is one line. Take the line breaks out, or save it as CSV with a header."
+            )
+    rows = [line.rstrip("\r") for line in lines if line.strip() or wanted.every_row]
+    texts = [_FASTTEXT.sub("", row) for row in rows]
+    labels = [_FASTTEXT.findall(row) for row in rows]
+    return Table(["text", "label"], (texts, labels).__getitem__)
 
 
 def is_table(head: bytes, path: Path, wanted: Wanted, encoding: str | None) -> bool:
@@ -148,9 +171,11 @@ def is_table(head: bytes, path: Path, wanted: Wanted, encoding: str | None) -> b
         return True
     decoder = Decoder(head, encoding)
     lines = decoder.lines(head, final=False)
-    start = "".join([*lines[:5], decoder.unfinished.lstrip(BOM)])
+    start = "\n".join([*lines[:5], decoder.unfinished.lstrip(BOM)])
     return bool(
-        _JSON_START.match(start) or _FASTTEXT.match(start) or delimited.headed(lines, wanted, False)
+        _JSON_START.match(start)
+        or _FASTTEXT.search(start)
+        or delimited.headed(lines, wanted, False)
     )
 
 
@@ -212,11 +237,12 @@ def _without_fence(lines: list[str]) -> list[str]:
 
 
 def _from_json(text: str) -> Table:
-    records = []
+    objects, records = [], []
     names: dict[str, str] = {}  # By folded name, as spelling may differ from line to line.
     spelling = cache(lambda key: names.setdefault(folded(key), key))
     for value in _json_values(text):
         record = value if isinstance(value, dict) else {"text": value}
+        objects.append(record)
         records.append({spelling(key): cell for key, cell in record.items()})
         limits.check_rows(len(records))
         limits.check_columns(len(names))
@@ -228,7 +254,7 @@ def _from_json(text: str) -> Table:
     if {"data", "annotations"} <= names.keys():
         raise JouleRouteError("It is Label Studio's full JSON. Export as CSV or JSON-MIN instead.")
     keys = list(names.values())
-    return Table([as_text(key) for key in keys], lambda i: [row.get(keys[i]) for row in records])
+    return Table(keys, lambda i: [row.get(keys[i]) for row in records], stored=objects)
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -268,8 +294,9 @@ def _from_parquet(data: bytes) -> Table:
     except (pa.ArrowException, OSError, ValueError) as error:
         raise JouleRouteError(f"It is not readable Parquet: {error}") from None
     # pandas stores a frame's index as a column once its rows have been filtered.
-    names = [name for name in table.column_names if name != "__index_level_0__"]
-    return Table([as_text(name) for name in names], lambda i: table[names[i]].to_pylist())
+    kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
+    names = [table.column_names[i] for i in kept]
+    return Table(names, lambda i: table.column(kept[i]).to_pylist(), stored=table)
 
 
 def _from_dataset(rows: Any) -> Table:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
-from jouleroute.data import checks, columns, formats, lines
+from jouleroute.data import checks, columns, formats, labels, lines
 from jouleroute.data.columns import Wanted
 from jouleroute.data.table import Table, about
 from jouleroute.errors import JouleRouteError
@@ -36,23 +36,23 @@ def batches(
     A table is read whole. Lines are not, so they may be endless or slow to come.
     """
     for part in _parts(source, size, replace(wanted, label="none"), encoding):
-        texts = part.texts if isinstance(part, Incoming) else part
+        texts: list[Text] = part.texts if isinstance(part, Incoming) else [*map(clean, part)]
         yield from (texts[start : start + size] for start in range(0, len(texts), size))
 
 
 def read(source: Source, wanted: Wanted, encoding: str | None = None) -> Incoming:
     """All of a table, or of some lines, which become a table of one column."""
-    texts: list[Text] = []
+    cells: list[str] = []
     for part in _parts(source, 1000, wanted, encoding):
         if isinstance(part, Incoming):
             return part
-        texts += part
-    return Incoming(Table(["text"], lambda _: texts), texts)
+        cells += part
+    return Incoming(Table(["text"], lambda _: cells), list(map(clean, cells)))
 
 
 def _parts(
     source: Source, size: int, wanted: Wanted, encoding: str | None
-) -> Iterator[Incoming | list[Text]]:
+) -> Iterator[Incoming | list[str]]:
     """One whole table, or else batches of lines."""
     named = any(
         getattr(wanted, role) and not wanted.without(role)
@@ -78,7 +78,7 @@ def _parts(
                         "name the texts' column with --text-column.",
                         stacklevel=2,
                     )
-                yield [clean(line) for line in batch]
+                yield batch
 
 
 def _rows(table: Table, wanted: Wanted) -> Incoming:
@@ -90,24 +90,25 @@ def _rows(table: Table, wanted: Wanted) -> Incoming:
     mended = checks.join_spilled_cells(table, found)
     if texts := found.texts(mended):
         checks.check(mended, known, found)
-    labels, groups = (None if i is None else table.texts(i) for i in (found.label, found.group))
-    return Incoming(
-        table, texts, labels if wanted.label else _named_as_labels(table, found), groups
-    )
+    groups = None if found.group is None else table.texts(found.group)
+    column = found.label if wanted.label else _named_as_labels(table, found)
+    if column is None:
+        return Incoming(table, texts, None, groups)
+    return Incoming(table, texts, labels.read(table, column)[1], groups)
 
 
-def _named_as_labels(table: Table, found: columns.Columns) -> list[str] | None:
-    """The cells of the one unused column that is named as labels are, if there is one."""
+def _named_as_labels(table: Table, found: columns.Columns) -> int | None:
+    """The one unused column that is named as labels are, if there is one."""
     unused = [i for i in range(len(table.names)) if i not in (*found, *found.more_text)]
     fits = {i: Wanted().fit("label", table.names[i]) for i in unused}
     best = [i for i, fit in fits.items() if fit and fit == max(fits.values())]
     with suppress(JouleRouteError):  # it holds lists, such as tags
-        if len(best) == 1 and any(cells := table.texts(best[0])):
+        if len(best) == 1 and any(table.texts(best[0])):
             if fits[best[0]] < columns.EXACT:
                 warnings.warn(
                     f"The labels are read from {table.title(best[0])!r}. Name another column, or "
                     "none, with --label-column.",
                     stacklevel=2,
                 )
-            return cells
+            return best[0]
     return None

@@ -5,16 +5,45 @@ import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 
 from jouleroute.data import limits
-from jouleroute.data.table import as_text, folded, listed
+from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
 _LIST_OF_ONE = re.compile(r"""^\[(['"])([^'"]*)\1\]$""")  # as pandas writes one to a CSV
+_ONE_HOT = re.compile(r"[\[(]? *[01](\.0*)?([,;| ] *[01](\.0*)?)+ *[\])]?")
+_PRODIGY_REPLIES = {"accept", "reject", "ignore", ""}
+_JOINER = re.compile(r"\s*[#/+&]\s*|\s+")
 # What Excel, Google Sheets and LibreOffice show where a formula failed.
 _FORMULA_ERROR = re.compile(
     r"#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|FIELD|ERROR)!|Err:5\d\d"
 )
+
+
+def read(table: Table, column: int) -> tuple[int, list[str]]:
+    """The column that really holds the labels, and each row's label, or "" if it has none.
+
+    In a file from Prodigy, `label` is the question that was asked, and `answer` is the reply.
+    """
+    cells = from_cells(table.texts(column))
+    replied = table.names.index("answer") if "answer" in table.names else None
+    replies = [] if replied is None else [str(cell or "") for cell in table.column(replied)]
+    if replied is None or not any(replies) or not set(replies) <= _PRODIGY_REPLIES:
+        return column, cells
+    if column == replied or len(set(cells) - {""}) == 1:  # one question, so yes and no are classes
+        column = replied
+        cells = replies
+        kept = ["accept", "reject"]
+    else:
+        kept = ["accept"]
+    if others := sum(reply not in kept for reply in replies):
+        warnings.warn(
+            f"The column 'answer' is read as Prodigy's. {others:,} of {len(replies):,} rows count "
+            f"as unlabelled, since their answer is not {' or '.join(kept)}.",
+            stacklevel=2,
+        )
+    return column, [cell if reply in kept else "" for cell, reply in zip(cells, replies)]
 
 
 def from_cells(cells: list[str]) -> list[str]:
@@ -77,8 +106,17 @@ def match_model(
             f"Several of the model's outputs are called {listed(twice)}. "
             "Give each its own name in --label-map."
         )
-    if len(matched := match(labels, classes, {})) == len(labels):
+    matched = match(labels, classes, {})
+    if len(matched) == len(labels):
         return classes, matched
+    if numbered := _as_positions(labels, classes):
+        read = listed(f"{label} as {classes[i]}" for label, i in sorted(numbered.items()))
+        warnings.warn(
+            f"The labels are numbers, and are read as the model's outputs in order: {read}. If "
+            "they are numbered otherwise, say how with --label-map MODEL_LABEL=YOUR_LABEL,...",
+            stacklevel=2,
+        )
+        return classes, numbered
     _refuse_several(sorted(labels))
     unmatched = sorted(labels.keys() - matched.keys())
     raise JouleRouteError(
@@ -91,35 +129,57 @@ def match_model(
 def match(
     labels: Collection[str], classes: list[str], renamed: Mapping[str, str]
 ) -> dict[str, int]:
-    """The class of each label that has one: in any spelling, by `renamed`, or as its position."""
+    """The class of each label that has one: in any spelling, or by `renamed`."""
     position = {name: i for i, name in enumerate(classes)}
     position = {old: position[new] for old, new in renamed.items() if new in position} | position
-    alike, matched = _by_key(position), {}
+    alike = _by_key(position)
+    matched = {}
     for label in labels:
-        names = [label] if label in position else alike.get(_key(label), [])
+        # transformers calls an unnamed output LABEL_0, which can only be the label 0.
+        spellings = alike.get(_key(label)) or alike.get(f"label {_key(label)}", [])
+        names = [label] if label in position else spellings
         if len({position[name] for name in names}) == 1:
             matched[label] = position[names[0]]
-    # Numbers are output positions only if they span them all: 1 and 2 could be counted from 1.
-    numbers = {label: int(_key(label)) for label in labels if _key(label).isdecimal()}
-    spanned = len(numbers) == len(labels) and {0, len(classes) - 1} <= set(numbers.values())
-    if spanned and max(numbers.values()) < len(classes) and not any(map(str.isdecimal, alike)):
-        return numbers
     return matched
 
 
+def _as_positions(labels: Collection[str], classes: list[str]) -> dict[str, int]:
+    """The labels as output positions, if they span them all: 1 and 2 could be counted from 1."""
+    numbers = {label: int(_key(label)) for label in labels if _key(label).isdecimal()}
+    if len(numbers) < len(labels) or any(_key(name).isdecimal() for name in classes):
+        return {}
+    spanned = min(numbers.values()) == 0 and max(numbers.values()) == len(classes) - 1
+    return numbers if spanned else {}
+
+
 def _refuse_several(labels: list[str]) -> None:
-    """`a,b` is two labels if each starts some label; `Food, drink` and `billing|fee` are one."""
+    """Refuse labels that are several classes joined, or a 0 or 1 for each class."""
+    if labels and all(map(_ONE_HOT.fullmatch, labels)):
+        raise JouleRouteError(
+            f"The labels are one-hot or multi-label vectors, such as {listed(labels, 2)}. Write "
+            "each row's one class by its name or number."
+        )
+    # `a,b` is two labels if each starts some label. `Food, drink` and `billing|fee` are one.
     parts = {label: re.split(r"['\"\s]*[,;|]['\"\s]*", label.strip("[]{}'\" ")) for label in labels}
     firsts = {names[0] for names in parts.values()}
-    several = [
-        label
-        for label, names in parts.items()
-        if len(set(names)) > 1 and (set(names) <= firsts or re.fullmatch(r"\[['\"].*\]", label))
-    ]
-    if several:
+    whole = set(labels)
+
+    def in_a_list(label: str) -> bool:
+        bracketed = re.fullmatch(r"\[['\"].*\]", label)
+        return len(set(parts[label])) > 1 and bool(bracketed or set(parts[label]) <= firsts)
+
+    # Other marks also stand inside one name, as in `C#` or `very good`. So they join labels only
+    # where every part is a label by itself.
+    @cache
+    def joined(label: str) -> bool:
+        halves = ((label[: mark.start()], label[mark.end() :]) for mark in _JOINER.finditer(label))
+        return any(a in whole and a != b and (b in whole or joined(b)) for a, b in halves)
+
+    if several := [label for label in labels if in_a_list(label) or joined(label)]:
         raise JouleRouteError(
             f"Some rows have several labels, such as {listed(several, 3)}, and multi-label data is "
-            "not supported. Keep one label a row or, if each of these is one class, rename it."
+            "not supported. Keep one label a row or, if each of these is one class, rename it "
+            "with --label-map."
         )
 
 

@@ -15,7 +15,7 @@ import chardet
 from jouleroute.data.limits import MAX_TEXT_CHARACTERS
 from jouleroute.data.table import listed
 from jouleroute.errors import JouleRouteError
-from jouleroute.text import QuotingWarning, plain
+from jouleroute.text import QuotingWarning
 
 CHUNK_BYTES = 1 << 16
 BATCH_CHARACTERS = 1_000_000
@@ -49,7 +49,7 @@ class Decoder:
         return codecs.lookup(self.encoding or "utf-8").name
 
     def lines(self, data: bytes, final: bool = True) -> list[str]:
-        """The lines that `data` completes, without their ends.
+        """The lines that `data` completes. Each keeps any carriage return, as a quoted cell must.
 
         A lone carriage return ends lines only if it ends the first. Elsewhere it is a stray inside
         a text, and splitting there would put every later line out of step.
@@ -63,7 +63,7 @@ class Decoder:
         if final and self.unfinished.lstrip(BOM):
             lines.append(self.unfinished)
         # Where files were joined, any line may start with a byte-order mark.
-        return [line.lstrip(BOM).rstrip("\r") for line in lines]
+        return [line.lstrip(BOM) for line in lines]
 
     def warn_of_guess(self, lines: list[str]) -> None:
         """Most code pages take any bytes, so only a person can tell that a guess is right."""
@@ -124,7 +124,7 @@ def batches(
             # An endless line is not held. Its last character may be the start of a line end.
             decoder.unfinished = rest[: 2 * MAX_TEXT_CHARACTERS] + rest[-1]
         for line, number in zip(lines, numbers):
-            batch.append(_cut(line, number))
+            batch.append(_cut(line.rstrip("\r"), number))
             characters += len(batch[-1])
             if len(batch) >= most or characters >= BATCH_CHARACTERS:
                 yield batch
@@ -142,7 +142,7 @@ def _cut(line: str, number: int) -> str:
     if len(line) > MAX_TEXT_CHARACTERS:
         message = f"Line {number:,} is cut to its first {MAX_TEXT_CHARACTERS:,} characters."
         warnings.warn(message, stacklevel=2)
-    return plain(line[:MAX_TEXT_CHARACTERS])
+    return line[:MAX_TEXT_CHARACTERS]
 
 
 def _ready(stream: BinaryIO) -> bool:

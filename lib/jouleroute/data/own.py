@@ -3,19 +3,18 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jouleroute.data import limits, released_split, usable
+from jouleroute.data import limits, usable
 from jouleroute.data.labels import match_model, own_classes
 from jouleroute.data.splitting import groups_of, held_out, links, split
 from jouleroute.data.table import listed
 from jouleroute.data.task import Rows, Task
 from jouleroute.data.usable import Usable
 from jouleroute.errors import JouleRouteError
-from jouleroute.files import content_hash
 from jouleroute.text import identity
 
 SPLITS = ("train", "tune", "certify", "report")
@@ -38,30 +37,22 @@ def as_task(
     shares: Sequence[float] = SHARES,
     seed: int = 0,
     trained_on: Container[str] = (),
-    released_class_of: dict[str, int] | None = None,
 ) -> Task:
     """Split the data as docs/splits.md describes. Any test data in `read` becomes `report`.
 
-    No row is held out whose group has a link in `trained_on`. For a run that version 0.1 stored,
-    `released_class_of` gives the classes that it split by, and the rows are then those that it had.
+    No row is held out whose group has a link in `trained_on`.
     """
     _check_settings(shares, seed)
     rows, *tests = (one.rows(class_of) for one in read)
-    test, hashes = tests[0] if tests else None, hashes_of(read)
-    if released_class_of is not None:
-        strata = [released_class_of[label] for label in read[0].labels or []] or [0] * len(rows)
-        parts = released_split.splits(rows, strata, test, shares, seed)
-        rows = _without(rows, test, lambda some: [[identity(text)] for text in some.texts])
-    else:
-        rows = _without(rows, test, _links)
+    test = tests[0] if tests else None
+    if test:
+        _require_shared_classes(rows, test, classes)
+        rows = _unrelated(rows, test)
     also_in_test = len(read[0].ids) - len(rows)
     independent = [len(set(groups_of(one.texts, one.named))) for one in (rows, *tests)]
-    if released_class_of is None:
-        _check_enough(rows, independent[0], also_in_test, classes)
-        parts = _splits(rows, test, shares, seed, trained_on)
-        # The hashes tell a later notebook whether it has the rows that the first one had.
-        if trained_on and _ids(parts) != _ids(_splits(rows, test, shares, seed, ())):
-            hashes["trained_on"] = content_hash(_ids(parts))
+    _check_enough(rows, independent[0], also_in_test, classes)
+    parts = _splits(rows, test, shares, seed, trained_on)
+    hashes = {name: one.digest() for name, one in zip(("data", "test_data"), read)}
     if also_in_test > len(rows):
         warnings.warn(
             f"{also_in_test:,} of the {len(read[0].ids):,} rows are related to the test data, and "
@@ -106,16 +97,6 @@ def preview(read: list[Usable], label_map: dict[str, str]) -> dict[str, Any]:
             for i, text in enumerate(read[0].texts[:3])
         ],
     }
-
-
-def hashes_of(read: list[Usable]) -> dict[str, str]:
-    return {name: one.digest() for name, one in zip(("data", "test_data"), read)}
-
-
-def holds_out(task: Task, trained_on: Container[str]) -> bool:
-    """Whether a held-out row has a link in `trained_on`."""
-    held = (link for name in SPLITS[1:] for row in _links(task.splits[name]) for link in row)
-    return any(link in trained_on for link in held)
 
 
 def describe(notes: Mapping[str, Any]) -> str:
@@ -211,7 +192,7 @@ def _why_few(rows: Rows, independent: int) -> str:
             "them. Take out stock texts such as a greeting, or name a column of smaller groups."
         )
     if isinstance(rows.texts[0], str):
-        return " Texts that differ only in digits or punctuation count once. Add other wordings."
+        return " Texts that differ only in digits, punctuation or a name count once. Add others."
     return (
         " Pairs that share a text count once. Add pairs of other texts. Or, if new pairs will "
         "share these same texts, as with a fixed list of queries, join each pair into one text."
@@ -236,20 +217,27 @@ def _links(rows: Rows) -> list[list[str]]:
     return links(rows.texts, rows.named)
 
 
-def _ids(parts: list[Rows]) -> list[list[int]]:
-    return [part.ids.tolist() for part in parts]
+def _require_shared_classes(rows: Rows, test: Rows, classes: list[str]) -> None:
+    if rows.labels is None or test.labels is None or np.isin(test.labels, rows.labels).any():
+        return
+    theirs = listed(classes[label] for label in np.unique(test.labels))
+    ours = listed(classes[label] for label in np.unique(rows.labels))
+    raise JouleRouteError(
+        f"No test row has a label of the training data: the test data has {theirs}, and the "
+        f"training data {ours}. If the test labels are hidden, give no --test-data. If they are "
+        "written another way, rename them with --label-map."
+    )
 
 
-def _without(rows: Rows, test: Rows | None, keys: Callable[[Rows], list[list[str]]]) -> Rows:
-    """The rows that share no key with a test row.
+def _unrelated(rows: Rows, test: Rows) -> Rows:
+    """The rows that share no link with a test row.
 
     Chains are not followed: in pair data they reach most rows, and those tell a model nothing of
     the test's texts.
     """
-    if not test:
-        return rows
-    in_test = {key for own in keys(test) for key in own}
-    return rows.take(i for i, own in enumerate(keys(rows)) if in_test.isdisjoint(own))
+    linked = _links(Rows.joined([rows, test]))
+    in_test = {link for own in linked[len(rows) :] for link in own}
+    return rows.take(i for i, own in enumerate(linked[: len(rows)]) if in_test.isdisjoint(own))
 
 
 def _splits(

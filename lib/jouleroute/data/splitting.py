@@ -9,21 +9,59 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from jouleroute.errors import JouleRouteError
-from jouleroute.text import Text, wording
+from jouleroute.text import Text, template, wording, words_of
 
 LARGE = 0.1  # of the different rows: a larger group is too much to give up for one held-out row
+# A frame is a text with a gap in it. These keep texts that are alike by chance from sharing one.
+FEWEST_FILLERS = 4
+FEWEST_FRAME_WORDS = 5
+LONGEST_GAP = 4  # in words
+LAST_GAP = 100  # the word at which the search for a gap ends
+Words = tuple[str, ...]
 
 
 def links(texts: Sequence[Text], named: Sequence[str] | None = None) -> list[list[str]]:
-    """What each row may share with another: its cell in the group column, and each text's wording.
+    """What each row may share with another: its group's name, its wording and its template.
 
-    A blank cell links nothing.
+    `named` holds the group column's cells, of which a blank one links nothing.
     """
-    found = [[wording(text)] if isinstance(text, str) else [*map(wording, text)] for text in texts]
-    if named is None:
-        return found
-    # No wording holds a space, so a name is never taken for one.
-    return [[f" {name}", *row] if name else row for name, row in zip(named, found, strict=True)]
+    # A name begins with a space and a template with a tab, so neither is taken for a wording.
+    found = [[f" {name}"] if name else [] for name in named or [""] * len(texts)]
+    uncased = {}
+    for row, (own, text) in enumerate(zip(found, texts, strict=True)):
+        if not isinstance(text, str):
+            own += map(wording, text)
+            continue
+        own.append(wording(text))
+        if marked := template(text):
+            own.append(f"\t{marked}")
+        elif not text[:1].isupper():
+            uncased[row] = tuple(words_of(text))
+    frames = _frames(set(uncased.values()))
+    for row, words in uncased.items():
+        found[row] += frames.get(words, [])
+    return found
+
+
+def _frames(texts: set[Words]) -> dict[Words, list[str]]:
+    """The templates of texts in which no capital marks a name, as in Chinese or in lower case.
+
+    There, a template is what several texts share when one short run of words is left out.
+    """
+    frames = defaultdict(list)
+    for start in range(LAST_GAP):
+        # Only texts that begin alike can share a frame whose gap comes later.
+        beginnings = Counter(words[:start] for words in texts if len(words) > start)
+        texts = {words for words in texts if beginnings[words[:start]] >= FEWEST_FILLERS}
+        sharing = defaultdict(list)
+        for words in texts:
+            for end in range(start + 1, min(start + LONGEST_GAP, len(words)) + 1):
+                if len(words) - (end - start) >= max(FEWEST_FRAME_WORDS, 2 * (end - start)):
+                    sharing[" ".join(["\t", *words[:start], "*", *words[end:]])].append(words)
+        for frame, members in sharing.items():
+            for words in members if len(members) >= FEWEST_FILLERS else ():
+                frames[words].append(frame)
+    return frames
 
 
 def groups_of(texts: Sequence[Text], named: Sequence[str] | None = None) -> np.ndarray:

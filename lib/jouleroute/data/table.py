@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from jouleroute.data import limits
@@ -17,21 +18,26 @@ folded = identity  # Names and labels are compared as texts are.
 
 @dataclass(frozen=True)
 class Table:
-    """`column(i)` reads one column's values, so that those not in use cost nothing.
+    """`column(i)` reads one column's cells as they are stored, and `texts(i)` cleans them.
 
     A column with no header has the name "". `skipped` counts the rows above the header.
     `encoding` is None unless the source was a file of text.
     """
 
-    names: list[str]
+    header: Sequence[Any]  # as it is stored; `names` are clean
     column: Callable[[int], Sequence[Any]]
     skipped: int = 0
     separator: str = ","
     encoding: str | None = None
+    stored: Any = None  # Parquet's Arrow table or JSON's objects, which hold more than cells
     _texts: dict[int, list[str]] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        limits.check_columns(len(self.names))
+        limits.check_columns(len(self.header))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [as_text(name) for name in self.header]
 
     def texts(self, position: int) -> list[str]:
         try:
@@ -41,8 +47,8 @@ class Table:
         except TypeError as error:
             raise JouleRouteError(
                 f"Column {self.title(position)!r} holds lists or objects, such as {error}. A row "
-                "takes one text and one label: multi-label data is not supported. Keep one "
-                "label, or choose other columns with --text-column and --label-column."
+                "takes one text and one label, so multi-label and one-hot labels are not read. "
+                "Write the class's name, or choose with --text-column and --label-column."
             ) from None
 
     def unnamed(self, position: int) -> bool:

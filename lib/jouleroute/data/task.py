@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jouleroute.files import content_hash
 from jouleroute.text import Text
 
 
@@ -28,9 +29,13 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        """Labelled rows, one part after another."""
-        ids, labels = (np.concatenate([getattr(p, n) for p in parts]) for n in ("ids", "labels"))
-        return cls(ids, [text for part in parts for text in part.texts], labels)
+        """The rows of one part after those of another."""
+        ids = np.concatenate([part.ids for part in parts])
+        texts = [text for part in parts for text in part.texts]
+        labelled = [part.labels for part in parts if part.labels is not None]
+        labels = np.concatenate(labelled) if len(labelled) == len(parts) else None
+        named = [name for part in parts for name in part.named or [""] * len(part)]
+        return cls(ids, texts, labels, named if any(named) else None)
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -59,3 +64,8 @@ class Task:
     # "group". "renamed" gives the class of each label that is not a class's own name. It is None
     # for a benchmark, and for plain lines.
     columns: dict[str, Any] | None = None
+
+    @property
+    def split_hash(self) -> str:
+        """Equal for two tasks only if each split has the same rows in both."""
+        return content_hash([rows.ids.tolist() for rows in self.splits.values()])

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from jouleroute.data import checks, columns, formats, limits
+from jouleroute.data import labels as label_cells
 from jouleroute.data.columns import Wanted
-from jouleroute.data.labels import from_cells
 from jouleroute.data.table import Table, about, listed
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
@@ -108,13 +108,16 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
                     f"limit is {limit:,}. Shorten it, or check --{role}-column."
                 )
     texts = found.texts(table)
-    labels = from_cells(cells.get("label", []))
+    labels: list[str] = []
+    if found.label is not None:
+        positions["label"], labels = label_cells.read(table, found.label)
     with_text = [i for i, text in enumerate(texts) if text and all(text)]
     ids = [i for i in with_text if not labels or labels[i]]
     if not ids:
         needed = "both a text and a label" if with_text else "a text. Check --text-column"
         raise JouleRouteError(f"No row has {needed}." if texts else "It has no rows.")
     checks.check(table, wanted, found)
+    checks.warn_of_several_labels(texts, labels)
     names: dict[str, Any] = {
         f"{role}_column": None if i is None or table.names == [""] else table.title(i)
         for role, i in positions.items()

@@ -14,7 +14,7 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
 
 from jouleroute.data import limits
-from jouleroute.data.columns import SAMPLE_ROWS, Wanted, find_header, from_rows
+from jouleroute.data.columns import SAMPLE_ROWS, Wanted, clean_row, find_header, from_rows
 from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 
@@ -43,7 +43,7 @@ def _sheet(book: Any, path: Path, name: str | None, wanted: Wanted) -> Any:
         return sheets[0]
     scores = {}
     for sheet in book.worksheets:
-        rows = list(islice(filter(any, _rows(sheet)), SAMPLE_ROWS))
+        rows = list(islice(filter(any, map(clean_row, _rows(sheet))), SAMPLE_ROWS))
         if rows and sheet.sheet_state == "visible":
             header = find_header(rows, wanted)
             # Notes or a list of the labels may name one of the two columns; the data names both.
@@ -57,28 +57,29 @@ def _sheet(book: Any, path: Path, name: str | None, wanted: Wanted) -> Any:
     return sheets[0] if sheets else book.worksheets[0]
 
 
-def _rows(sheet: Any) -> Iterator[list[str]]:
+def _rows(sheet: Any) -> Iterator[list[Any]]:
     sheet.reset_dimensions()  # Some writers state a wrong size, and openpyxl would stop there.
     # openpyxl would pad each row out to its last formatted cell, which may be the 16,384th.
     sheet._get_row = lambda cells, *_: [ReadOnlyCell(sheet, **cell) for cell in cells]
     empty = 0  # Those below the last row that is filled are only formatting.
     size = 0
     for cells in sheet.iter_rows():
-        filled = {cell.column: text for cell in cells if (text := _shown(cell))}
-        if filled:
-            row = [""] * max(filled)
-            for column, text in filled.items():
-                row[column - 1] = text
-            size += sum(map(len, filled.values()))  # The file stores a repeated text once.
-            limits.check_bytes(size)
-            yield from [*[[]] * empty, row]
-        empty = 0 if filled else empty + 1
+        filled = {cell.column: _value(cell) for cell in cells if cell.value not in (None, "")}
+        if not any(map(as_text, filled.values())):
+            empty += 1
+            continue
+        size += sum(len(str(value)) for value in filled.values())  # A repeated text is stored once.
+        limits.check_bytes(size)
+        yield from [[]] * empty
+        yield [filled.get(column, "") for column in range(1, max(filled) + 1)]
+        empty = 0
 
 
-def _shown(cell: Any) -> str:
+def _value(cell: Any) -> Any:
     if isinstance(cell.value, str):
-        return as_text(unescape(cell.value))
-    text = as_text(cell.value)
+        return unescape(cell.value)
     # Excel keeps a code such as 007 as the number 7, with the format 000.
-    padded = text.isdecimal() and re.fullmatch("0+", cell.number_format)
-    return text.zfill(len(cell.number_format)) if padded else text
+    digits = as_text(cell.value)
+    if digits.isdecimal() and re.fullmatch("00+", cell.number_format):
+        return digits.zfill(len(cell.number_format))
+    return cell.value

@@ -19,7 +19,7 @@ from jouleroute.backbones.loading import Model
 from jouleroute.backbones.tracing import Graph, Value
 from jouleroute.exits.gates import RULES, Gate
 from jouleroute.models.heads import Heads
-from jouleroute.models.words import PAIR, Words
+from jouleroute.models.words import FIRST_FACTOR, MODULUS, PAIR, PAIR_WEIGHT, SCRAMBLE, Words
 
 MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three
 # Softmax sums eight keys at a time. With a multiple of eight, more padding adds only zeros and a
@@ -124,35 +124,54 @@ class TracedRows:
         """(rows, ...) from (tokens, ...): each row's `first` token, `mean` or `unit` mean."""
         if pooling == "first":
             return packed.take(self.starts)
-        g = self.graph
         if pooling == "unit":
-            return g("LpNormalization", self.pool(packed, "mean"))
-        # Differences of a running sum, in float64 so that earlier rows leave no trace.
-        sums = g("Pad", g("CumSum", packed.cast("f8"), 0), [1, 0, 0, 0])
-        totals = sums.take(self.starts + self.lengths) - sums.take(self.starts)
-        return totals.cast("f4") / self.lengths.cast("f4").reshape(-1, 1)
+            return self.graph("LpNormalization", self.pool(packed, "mean"))
+        return self.total(packed) / self.lengths.cast("f4").reshape(-1, 1)
+
+    def total(self, packed: Value) -> Value:
+        """(rows, width) from (tokens, width): the sum over each row's tokens.
+
+        A running sum adds them in order, so no other row changes a bit of it. It stays in float32,
+        since ONNX Runtime's build for WebGPU has no float64.
+        """
+        g = self.graph
+        steps = self.queries.positions.reshape(-1, 1)
+        inside = g("Less", steps, self.lengths)  # (slots, rows)
+        with_zeros = g("Pad", packed, [0, 0, 1, 0])
+        padded = with_zeros.take(g("Where", inside, self.starts + steps, -1))
+        return g("CumSum", padded, 0).take(-1)
 
     def count_words(self, ids: Value, words: Words) -> Value:
         """`words.logits`, from the real tokens' ids."""
-        g, others = self.graph, len(words.terms)
+        g = self.graph
+        size = len(words.idf)
         assert self.positions
-        before = g("Pad", ids, [1, -1])  # each token, with the pair that ends at it
-        keys = g("Concat", ids.reshape(-1, 1), ((before + 1) * PAIR + ids).reshape(-1, 1), axis=1)
-        table = {"keys_int64s": [-1, *words.terms.tolist()], "values_int64s": [0, *range(others)]}
-        terms = g("LabelEncoder", keys, default_int64=others, **table)
-        # A row's first token ends no pair. That one becomes a term of its own, worth nothing.
+        # Each token is two terms: itself, and the pair that ends at it.
+        firsts = (g("Pad", ids, [1, -1]) + 1).reshape(-1, 1) * [0, 1]
+        seconds = ids.reshape(-1, 1)
+        if words.terms is None:
+            scrambled = (firsts * FIRST_FACTOR + seconds) * SCRAMBLE
+            places = g("Mod", g("Mod", scrambled, MODULUS), size)
+            apart, weights = [0, size + 1], [1.0, PAIR_WEIGHT]
+        else:
+            keys, values = [-1, *words.terms.tolist()], [0, *range(size - 1)]
+            table = {"keys_int64s": keys, "values_int64s": values, "default_int64": size - 1}
+            places = g("LabelEncoder", firsts * PAIR + seconds, **table)
+            apart, weights = [0, 0], [1.0, 1.0]
+        # A row's first token ends no pair. That one gets a place of its own, worth nothing.
         no_pair = g("Equal", self.positions.reshape(-1, 1), [-1, 0])
-        terms = g("Where", no_pair, others + 1, terms)
-        cells = (self.row.reshape(-1, 1) * (others + 2) + terms).reshape(-1)
-        *_, cell, counts = g.several(4, "Unique", cells, sorted=0)
+        places = g("Where", no_pair, size, places)
+        cells = self.row.reshape(-1, 1) * (2 * size + 2) + places + apart
+        *_, cell, counts = g.several(4, "Unique", cells.reshape(-1), sorted=0)
         count = counts.take(cell).cast("f4").reshape(-1, 2)
-        value = (g("Log", count) + 1.0) * g.constant(np.append(words.idf, 0)).take(terms)
+        idf = g.constant(np.append(words.idf, 0)).take(places)
+        value = (g("Log", count) + 1.0) * idf * weights
         # A term's value is shared out among its occurrences, so that sums over tokens give it once.
-        share, weight = value / count, np.vstack([words.weight, 0 * words.bias])
-        sums = g("MatMul", share.reshape(-1, 1, 2), g.constant(weight).take(terms)).reshape(0, -1)
-        squares = g("ReduceSum", share * value, [1])
-        length = g("Sqrt", self.pool(squares, "mean") / self.lengths.cast("f4").reshape(-1, 1))
-        return self.pool(sums, "mean") / length + words.bias
+        share = value / count
+        weight = g.constant(np.vstack([words.weight, 0 * words.bias])).take(places)
+        by_token = g("MatMul", share.reshape(-1, 1, 2), weight).reshape(0, -1)
+        length = g("Sqrt", self.total(g("ReduceSum", share * value, [1])))
+        return self.total(by_token) / length + words.bias
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         g, size = self.graph, self.width // self.heads

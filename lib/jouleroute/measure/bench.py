@@ -51,9 +51,8 @@ def benchmark(folder: Path, repeats: int) -> Run:
     if not (Path(folder).expanduser() / RIVALS).is_dir():
         raise JouleRouteError(f"{folder} does not hold its rivals. Run notebook 06 again.")
     run = Run.begin("bench", None, str(folder))
-    settings, task = run.settings, inputs.load_task(run.settings)
-    if task.hashes != run.facts("task")["hashes"]:
-        raise JouleRouteError("The data has changed since this run. Run the study again.")
+    settings = run.settings
+    task = inputs.recorded_task(settings, run.facts("task"))
     device, rows = choose_device(settings.device), task.splits["report"]
     tokens, few = run.outputs("report").tokens, rows.texts[:WARM_UP_TEXTS]
     with ExitStack() as stack:

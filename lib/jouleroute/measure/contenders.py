@@ -165,6 +165,7 @@ class Contenders:
         router = Router.from_model(
             model, heads, classes, gate, None, self.chunk_tokens, **about_rows
         )
+        router.trained_on = self.work.learnt
         kind: Any = "fixed" if not folder else "cascade" if key.endswith("cascade") else "exit"
         if (precision := model.arithmetic.partition("-")[0]) != "float32":
             key, about = f"{key} {precision}", f"{about}, {precision}"

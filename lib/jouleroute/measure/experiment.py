@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +16,11 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
 from jouleroute.exits.gates import Gate, replay
 from jouleroute.exits.outputs import Outputs
-from jouleroute.files import content_hash
 from jouleroute.models import heads
 from jouleroute.models.features import Features, extract, in_shards
 from jouleroute.models.heads import Heads
-from jouleroute.models.logistic import row_weights
+from jouleroute.models.logistic import ClassWeight, row_weights
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.guarantee import Guarantee, Original, Traffic
 from jouleroute.routing.router import Router
 from jouleroute.study import inputs
@@ -40,7 +41,7 @@ class Experiment:
     labelled: bool
     original: Original | None = None  # the teacher that a trained model is certified against
     converged: bool = False  # users' heads converge; the replications keep their protocols' steps
-    balanced: bool = False  # every class counts the same in training
+    class_weight: ClassWeight = None
     schedule: heads.Schedule = heads.MINIBATCH  # for heads that are not run to convergence
     depth: int | None = None  # the features stop at this layer, for a model that is cut there
 
@@ -88,12 +89,12 @@ class Experiment:
     def untrained(cls, run: Run) -> "Experiment":
         """What notebook 01 built, refusing data or weights that have changed since."""
         settings, recorded = run.settings, run.facts("task")
-        task = inputs.load_task(settings)
+        task = inputs.recorded_task(settings, recorded)
         model = load_model(settings.spec(settings.model, settings.adapter), settings.device)
-        if [task.hashes, model.fingerprint] != [recorded["hashes"], recorded["fingerprint"]]:
-            raise JouleRouteError("The data or the model has changed. Run 01_features.ipynb again.")
-        own, balanced = settings.task == "own", settings.class_weight == "balanced"
-        work = replace(cls.build(task, model), converged=own, balanced=balanced)
+        if model.fingerprint != recorded["fingerprint"]:
+            raise JouleRouteError("The model has changed. Run 01_features.ipynb again.")
+        own = settings.task == "own"
+        work = replace(cls.build(task, model), converged=own, class_weight=settings.class_weight)
         if run.done("02"):  # later heads are trained as the router's were
             return replace(work, schedule=heads.Schedule(**run.facts("heads")["schedule"]))
         return work
@@ -128,7 +129,7 @@ class Experiment:
             np.asarray(self.task.splits["train"].labels),
             torch.ones(len(self.task.classes)),
         )
-        weights[labels] = torch.tensor(row_weights(labels, self.balanced), dtype=torch.float32)
+        weights[labels] = torch.tensor(row_weights(labels, self.class_weight), dtype=torch.float32)
         return weights
 
     def targets_and_loss(self) -> "tuple[Rows, Loss]":
@@ -149,7 +150,7 @@ class Experiment:
             "classes": self.task.classes,
             "labelled": self.labelled,
             "rows": {name: len(rows) for name, rows in self.task.splits.items()},
-            "ids_sha256": content_hash([rows.ids.tolist() for rows in self.task.splits.values()]),
+            "ids_sha256": self.task.split_hash,
             "truncated": {name: part.truncated.sum() for name, part in self.features.items()},
             "mean_tokens": {name: part.tokens.mean() for name, part in self.features.items()},
             "unreadable": {
@@ -160,6 +161,8 @@ class Experiment:
             "notes": self.task.notes,
             "fingerprint": self.model.fingerprint,
             "depth": self.model.backbone.depth,
+            "max_tokens": self.model.backbone.max_tokens,
+            "most_tokens": self.model.backbone.most_tokens,
             "own_classifier": self.model.backbone.classify is not None,
         }
 
@@ -188,7 +191,7 @@ class Experiment:
     ) -> list[Heads]:
         labels = {split: np.asarray(self.task.splits[split].labels) for split in ("train", "tune")}
         shape = (len(self.task.classes), pooling, layers, seeds)
-        return heads.converge(self.features, labels, *shape, own_top, self.balanced)
+        return heads.converge(self.features, labels, *shape, own_top, self.class_weight)
 
     def train(
         self,
@@ -206,7 +209,7 @@ class Experiment:
     def calibrate(self, fitted: Heads) -> tuple[Heads, list[float]]:
         labels = self.task.splits["tune"].labels
         assert labels is not None
-        return heads.calibrate(fitted, self.features["tune"], labels, self.balanced)
+        return heads.calibrate(fitted, self.features["tune"], labels, self.class_weight)
 
     def score(self, fitted: Sequence[Heads], split: str) -> Outputs:
         if split not in self.features:
@@ -218,9 +221,16 @@ class Experiment:
         self, fitted: Heads, gate: Gate, guarantee: Guarantee | None, model: Model | None = None
     ) -> Router:
         about: dict[str, Any] = {"pairs": self.pairs, "columns": self.task.columns}
-        return Router.from_model(
-            model or self.model, fitted, self.task.classes, gate, guarantee, **about
-        )
+        model = model or self.model
+        router = Router.from_model(model, fitted, self.task.classes, gate, guarantee, **about)
+        router.trained_on = self.learnt | TrainedOn.model(model.source)
+        return router
+
+    @cached_property
+    def learnt(self) -> TrainedOn:
+        """The texts that heads and gates are fitted on, which no audit may count."""
+        texts = [*self.task.splits["train"].texts, *self.task.splits["tune"].texts]
+        return TrainedOn.rows(Rows.numbered(texts))
 
     def observed(self, router: Router, certify: Outputs, all_rows: bool = False) -> Router:
         """`router`, holding what it gives the certifying rows and, with labels, its errors there.
@@ -258,6 +268,11 @@ def record_choice(run: Run, facts: str, name: str, choice: Any, router: str) -> 
     run.save_facts(facts, stored | {name: choice, f"measured_{name}": measured})
 
 
+def fine_tuned_elsewhere(model: Model) -> bool:
+    """Whether it is a classifier whose training rows we do not know."""
+    return bool(model.source.classes) and not TrainedOn.model(model.source)
+
+
 def describe(model: Model) -> dict[str, Any]:
     """A model's entry in the manifest. A folder goes by its last name alone."""
     spec, adapter = model.source.spec, model.source.adapter
@@ -268,4 +283,5 @@ def describe(model: Model) -> dict[str, Any]:
         "adapter": Path(spec.adapter).name if spec.adapter and adapter else None,
         "fingerprint": model.fingerprint,
         "depth": model.backbone.depth,
+        "fine_tuned_elsewhere": fine_tuned_elsewhere(model),
     } | ({"notes": notes} if notes else {})

@@ -25,7 +25,8 @@ BATCH = 32
 
 def in_transformers(spec: ModelSpec, top: Heads, device: str, sort: bool) -> Classifier:
     """transformers' own forward pass. `top` is the head, unless the model has its own."""
-    model, tokenizer, _ = load_transformers(sources.inspect(spec))
+    source = sources.inspect(spec)
+    model, tokenizer, _ = load_transformers(source)
     model.to(device)
 
     @torch.inference_mode()
@@ -41,7 +42,7 @@ def in_transformers(spec: ModelSpec, top: Heads, device: str, sort: bool) -> Cla
             pooled = states[range(len(states)), attended.sum(1) - 1 if top.pooling == "last" else 0]
         return pooled.cpu().numpy() @ top.weight[0].T + top.bias[0]
 
-    return _batched(logits, tokenizer, model.config, spec.max_tokens, sort)
+    return _batched(logits, tokenizer, model.config, source.max_tokens, sort)
 
 
 def _batched(

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_softmax
 
-from jouleroute.data.splitting import groups_of
 from jouleroute.data.task import Rows
 from jouleroute.exits.shapes import Tuning
 from jouleroute.measure.experiment import Experiment
@@ -25,11 +24,10 @@ DESIGNS = ("One threshold", "A threshold for each layer", "The same, and head 0"
 def fit_words(work: Experiment, train: Rows | None = None) -> Words:
     """Head 0, under the penalty and the temperature that do best on the tuning rows."""
     train, (ids, labels, weights) = train or work.task.splits["train"], _tuning(work)
-    # A benchmark has no customer to protect.
-    groups = groups_of(train.texts, train.named) if work.converged else np.arange(len(train))
     tokenize, classes = work.model.backbone.tokenize, len(work.task.classes)
     tokens = [np.array(row.own, np.int32) for p in in_shards(train.texts) for row in tokenize(p)]
-    fitted = Words.fit(tokens, np.asarray(train.labels), groups, classes, STRENGTHS, work.balanced)
+    given = np.asarray(train.labels)
+    fitted = Words.fit(tokens, given, classes, STRENGTHS, row_weights(given, work.class_weight))
     tempered = [one.scaled(*factors(one.logits(ids)[None], labels, weights)) for one in fitted]
     rows = np.arange(len(labels))
     return max(tempered, key=lambda one: weights @ log_softmax(one.logits(ids), 1)[rows, labels])
@@ -77,4 +75,4 @@ def _tuning(work: Experiment) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]
     shards = islice(work.features["tune"].by_shard(), MOST_SHARDS)
     ids = [row for _, shard in shards for row in shard.ids]
     labels = np.asarray(work.task.splits["tune"].labels)[: len(ids)]
-    return ids, labels, row_weights(labels, work.balanced)
+    return ids, labels, row_weights(labels, work.class_weight)

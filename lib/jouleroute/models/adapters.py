@@ -84,7 +84,7 @@ class Trainee:
         ).to(device)
         fused = partial(_fused_lora, torch.bfloat16 if recipe.bfloat16 else torch.float32)
         join = fused if recipe.rank and not self.source.adapter else _side_by_side
-        self.encoder = Encoder(self.model, self.tokenizer, spec.max_tokens, join)
+        self.encoder = Encoder(self.model, self.tokenizer, self.source.max_tokens, join)
         self._backbone_weights = [p for p in self.model.parameters() if p.requires_grad]
         self.weights = [*self._backbone_weights, *self.heads.parameters()]
 

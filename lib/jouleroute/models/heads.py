@@ -21,6 +21,7 @@ from jouleroute.exits.outputs import Outputs, log_probabilities
 from jouleroute.files import write_file
 from jouleroute.models import logistic
 from jouleroute.models.features import Features
+from jouleroute.models.logistic import ClassWeight
 from jouleroute.models.words import Ids, Words
 from jouleroute.text import Text
 
@@ -181,7 +182,7 @@ def converge(
     layers: Sequence[int],
     seeds: Sequence[int],
     own_top: bool = False,
-    balanced: bool = False,
+    class_weight: ClassWeight = None,
 ) -> list[Heads]:
     """As `train`, but each head is a converged logistic regression. Both maps are by split.
 
@@ -193,7 +194,7 @@ def converge(
     bias = np.zeros(weight.shape[:3], "f4")
     for head, layer in enumerate(tqdm(trained, desc="heads", delay=2, mininterval=1)):
         rows, tune = ((features[s].layer(pooling, layer), labels[s]) for s in ("train", "tune"))
-        for index, fitted in enumerate(logistic.fit(rows, tune, classes, seeds, balanced)):
+        for index, fitted in enumerate(logistic.fit(rows, tune, classes, seeds, class_weight)):
             weight[index, head], bias[index, head] = fitted
     counts = np.bincount(labels["train"], minlength=classes).clip(1e-6)  # 0 has no logarithm
     shares = (counts / counts.sum()).astype("f4")
@@ -201,10 +202,10 @@ def converge(
 
 
 def calibrate(
-    heads: Heads, features: Features, labels: np.ndarray, balanced: bool = False
+    heads: Heads, features: Features, labels: np.ndarray, class_weight: ClassWeight = None
 ) -> tuple[Heads, list[float]]:
     """Give each trained head the temperature with the lowest NLL on these rows."""
-    weights = logistic.row_weights(labels, balanced)
+    weights = logistic.row_weights(labels, class_weight)
     nll = np.zeros((len(TEMPERATURES), len(heads.weight)))
     for rows, shard in features.by_shard():
         logits = heads.logits(shard)[:, : len(heads.weight)]

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 from scipy.special import softmax
@@ -15,13 +16,20 @@ USUAL = 6  # the position of its default, 1
 EVIDENCE = 1.2  # standard errors to leave that default: more than any one row can give
 LARGE = 2_000_000  # rows times classes, from which trying every penalty would take hours
 UNSEEN_BIAS = -30.0  # so that a class with no training row is never the answer
+# As in scikit-learn: every class present gets the same total, or each has its own weight.
+ClassWeight = Literal["balanced"] | dict[int, float] | None
 Labelled = tuple[np.ndarray, np.ndarray]  # features as (rows, width), and their classes
 
 
-def row_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
-    """Weights with a mean of 1. If `balanced`, every class present has the same total."""
-    weights = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
-    return weights / weights.mean()
+def row_weights(labels: np.ndarray, class_weight: ClassWeight) -> np.ndarray:
+    """A weight for each row, with a mean of 1."""
+    if class_weight == "balanced":
+        weights = 1 / np.bincount(labels)[labels]
+    elif isinstance(class_weight, dict):
+        weights = np.array([class_weight.get(label, 1.0) for label in labels.tolist()], float)
+    else:
+        weights = np.ones(len(labels))
+    return weights / (weights.mean() or 1)
 
 
 @contextmanager
@@ -33,7 +41,11 @@ def solving(threads: int | None = 1) -> Iterator[None]:
 
 
 def fit(
-    train: Labelled, tune: Labelled, classes: int, seeds: Sequence[int], balanced: bool = False
+    train: Labelled,
+    tune: Labelled,
+    classes: int,
+    seeds: Sequence[int],
+    class_weight: ClassWeight = None,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each seed, a weight (classes, width) and a bias, on the features as they are given.
 
@@ -45,9 +57,9 @@ def fit(
     mean, spread = x.mean(0), x.std(0)
     # Scaling up a feature that barely moves would only scale up its rounding noise.
     spread = spread.clip(max(spread.mean() / 4, 0.002))
-    x, seen, weights = (x - mean) / spread, np.unique(labels), row_weights(labels, balanced)
+    x, seen, weights = (x - mean) / spread, np.unique(labels), row_weights(labels, class_weight)
     draws = np.array([np.random.default_rng(seed).exponential(size=len(tune_x)) for seed in seeds])
-    tune_weights = row_weights(tune_labels, balanced)
+    tune_weights = row_weights(tune_labels, class_weight)
     model = LogisticRegression(warm_start=True, tol=3e-5, max_iter=500)
     fits, errors, large = [], [], len(x) * classes > LARGE
     for strength in STRENGTHS[USUAL : USUAL + 1] if large else STRENGTHS:

@@ -36,7 +36,7 @@ class TrainedOn:
     @classmethod
     def model(cls, source: sources.Source) -> "TrainedOn":
         """What a model and its adapter record. Other people's models record nothing."""
-        record, adapter = cls._parse(source.config, source.spec.name), source.adapter
+        record, adapter = cls.parse(source.config, source.spec.name), source.adapter
         if not adapter or not (adapter / "config.json").exists():
             return record
         config = read_json(adapter / "config.json")
@@ -44,7 +44,21 @@ class TrainedOn:
         ours = (adapter / sources.ADAPTER_CONFIG).read_bytes().startswith(b'{\n "')
         if ours and KEY not in config and not adapter.is_relative_to(_SHIPPED):
             return cls(record.hashes, complete=False)
-        return record | cls._parse(config, str(adapter))
+        return record | cls.parse(config, str(adapter))
+
+    @classmethod
+    def complete_record(cls, source: sources.Source) -> "TrainedOn":
+        """As `model`, but it refuses a model of ours that cannot say what it was trained on."""
+        record = cls.model(source)
+        if not record.complete:
+            raise JouleRouteError(
+                f"{source.spec.adapter or source.spec.name} comes from an older JouleRoute, which "
+                "kept no record of its training rows, so the held-out rows might be among them. "
+                f"Train afresh from its base, with --model {source.spec.name} --train. Or, if it "
+                f'has seen none of these rows, copy its folder and put "{KEY}": {{}} in the '
+                "copy's config.json."
+            )
+        return record
 
     def stored(self) -> dict[str, object]:
         """The entry for config.json."""
@@ -52,7 +66,7 @@ class TrainedOn:
         return {KEY: {"complete": self.complete, "hashes": hashes}}
 
     @classmethod
-    def _parse(cls, config: dict, name: str) -> "TrainedOn":
+    def parse(cls, config: dict, name: str) -> "TrainedOn":
         try:
             entry = config.get(KEY, {})
             raw = base64.b64decode(entry.get("hashes", ""), validate=True)

@@ -1,6 +1,7 @@
 """Head 0: logistic regression on TF-IDF of the backbone's own tokens, and of adjacent pairs.
 
-It needs no second tokenizer and no layer, so it fits inside the router's graph.
+It needs no second tokenizer and no layer, so it fits inside the router's graph. It keeps no list of
+terms, from which a customer's name or number could be read: each is hashed into a crowded table.
 """
 
 from collections.abc import Sequence
@@ -12,46 +13,48 @@ from scipy.sparse import csr_array
 from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression
 
-from jouleroute.models.logistic import UNSEEN_BIAS, row_weights, solving
+from jouleroute.models.logistic import UNSEEN_BIAS, solving
 
 PAIR = 2**31  # a token's term is its id, and a pair's is (first + 1) * PAIR + second
-FEWEST_GROUPS = 3  # that must share a term, so that a saved head names no customer
-MOST_WEIGHTS = 2_000_000  # terms times classes: 8 MB to keep, and half a gigabyte to fit
+# A term's row in the table is a hash of it. The multipliers are primes, and nothing overflows.
+FIRST_FACTOR, SCRAMBLE, MODULUS = 1_000_003, 48_271, 2**31 - 1
+TERMS_PER_ROW = 4  # so that almost no row is empty, and a used one says nothing of who used it
+FEWEST_ROWS = 1024
+MOST_WEIGHTS = 2_000_000  # rows times classes: 8 MB to keep, and half a gigabyte to fit
+PAIR_WEIGHT = 0.5  # most pairs are rare, so they would drown the tokens that share their rows
 Ids = Sequence[Sequence[int] | np.ndarray]  # each text's tokens
 
 
 @dataclass(frozen=True)
 class Words:
-    """`terms` are sorted. `idf` and `weight`, (terms + 1, classes), end with a row for all others.
+    """`idf` is (table rows,), and `weight` (table rows, classes).
 
-    Those others count in a text's length, so a text of mostly unknown terms gets a weak opinion.
+    Only a head from an earlier release has `terms`: a sorted list, with a last row for all others.
     """
 
-    terms: np.ndarray
     idf: np.ndarray
     weight: np.ndarray
     bias: np.ndarray
+    terms: np.ndarray | None = None
 
     @classmethod
     def fit(
         cls,
         ids: Ids,
         labels: np.ndarray,
-        groups: np.ndarray,
         classes: int,
         strengths: Sequence[float],
-        balanced: bool = False,
+        weights: np.ndarray | None = None,
     ) -> list["Words"]:
-        """One head for each of scikit-learn's C. `groups` has a number for each row."""
+        """One head for each of scikit-learn's C. `weights` has one for each row."""
         rows, keys = _terms(ids)
-        found, columns = np.unique(keys, return_inverse=True)
-        spread, texts = (_count(by, columns).astype(bool).sum(0) for by in (groups[rows], rows))
-        commonest = np.argsort(-spread, kind="stable")[: MOST_WEIGHTS // classes]
-        kept = np.sort(commonest[spread[commonest] >= FEWEST_GROUPS])
-        idf = 1 + np.log((1 + len(ids)) / (1 + np.append(texts[kept], 0)))
+        size = max(len(np.unique(keys)) // TERMS_PER_ROW, FEWEST_ROWS)
+        size = min(size, MOST_WEIGHTS // classes)
+        texts = _count(rows, _hashed(keys, size), (len(ids), size)).astype(bool).sum(0)
+        idf = 1 + np.log((1 + len(ids)) / (1 + texts))
         seen, bias = np.unique(labels), np.full(classes, UNSEEN_BIAS, "f4")
         bias[seen] = 0
-        blank = cls(found[kept], idf.astype("f4"), np.zeros((len(idf), classes), "f4"), bias)
+        blank = cls(idf.astype("f4"), np.zeros((len(idf), classes), "f4"), bias)
         if len(seen) < 2:
             return [blank]
         features, fits = blank.features(ids), []
@@ -61,22 +64,34 @@ class Words:
         sides = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
         for strength in sorted(strengths):
             with solving():
-                model.set_params(C=strength).fit(features, labels, row_weights(labels, balanced))
+                model.set_params(C=strength).fit(features, labels, weights)
             fits.append(head := replace(blank, weight=blank.weight.copy(), bias=bias.copy()))
             head.weight[:, seen], head.bias[seen] = sides * model.coef_.T, sides * model.intercept_
         return fits
 
     def features(self, ids: Ids) -> csr_array:
-        """(rows, terms + 1): (1 + the count's logarithm) * idf, each row scaled to length 1."""
+        """(texts, table rows): (1 + the count's logarithm) * idf, each text scaled to length 1."""
         rows, keys = _terms(ids)
-        columns = np.searchsorted(self.terms, keys)
-        known = columns < len(self.terms)
-        known[known] = self.terms[columns[known]] == keys[known]
-        columns[~known] = len(self.terms)
-        table = _count(rows, columns, (len(ids), len(self.idf)))
-        table.data = (1 + np.log(table.data)) * self.idf[table.indices]
-        table.data /= np.sqrt((table * table).sum(1)).repeat(np.diff(table.indptr))
+        places = self._places(keys)
+        shape = (len(ids), len(self.idf))
+        if self.terms is None:
+            is_pair = keys >= PAIR
+            parts = [_count(rows[kind], places[kind], shape) for kind in (~is_pair, is_pair)]
+        else:
+            parts = [_count(rows, places, shape)]
+        for part, weight in zip(parts, (1, PAIR_WEIGHT)):
+            part.data = weight * (1 + np.log(part.data)) * self.idf[part.indices]
+        lengths = np.sqrt(sum((part * part).sum(1) for part in parts))
+        table = sum(parts[1:], parts[0])
+        table.data /= lengths.repeat(np.diff(table.indptr))
         return table
+
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        if self.terms is None:
+            return _hashed(keys, len(self.idf))
+        places = np.searchsorted(self.terms, keys)
+        known = np.append(self.terms, -1)[places] == keys
+        return np.where(known, places, len(self.terms))
 
     def logits(self, ids: Ids) -> np.ndarray:
         """(rows, classes)."""
@@ -127,6 +142,11 @@ def _terms(ids: Ids) -> tuple[np.ndarray, np.ndarray]:
     inside = rows[1:] == rows[:-1]
     pairs = (tokens[:-1] + 1) * PAIR + tokens[1:]
     return np.append(rows, rows[1:][inside]), np.append(tokens, pairs[inside])
+
+
+def _hashed(keys: np.ndarray, size: int) -> np.ndarray:
+    first, second = np.divmod(keys, PAIR)
+    return (first * FIRST_FACTOR + second) * SCRAMBLE % MODULUS % size
 
 
 def _count(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jouleroute.backbones.sources import USUAL_MAX_TOKENS
 from jouleroute.exits import stats
 from jouleroute.exits.gates import replay
 from jouleroute.exits.selection import Certificate
@@ -15,6 +16,7 @@ from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.report.comparisons import Comparison
 from jouleroute.report.verdicts import Estimate
+from jouleroute.study.readable import cut_warning
 from jouleroute.study.run import Run
 from jouleroute.tables import (
     UpToDateRun,
@@ -28,7 +30,7 @@ from jouleroute.tables import (
 
 NAMED_CLASSES = 4  # in one sentence
 ROUTERS = ("untrained", "router")  # whose being passed over needs a reason, the safest first
-NOTABLE_SHARE = 0.01  # of texts that are cut short, or of tokens that are unknown
+NOTABLE_SHARE = 0.01  # of tokens that are unknown
 
 
 class Advice:
@@ -221,11 +223,19 @@ class Advice:
                 "The trained model could not be certified against yours, so the router is on your "
                 "model as it came."
             )
+        models = run.manifest["models"]
+        for role in ("encoder", "rival"):
+            classifier = role == "encoder" and task["own_classifier"]  # where it was not recorded
+            if models.get(role, {}).get("fine_tuned_elsewhere", classifier):
+                found.append(
+                    f"{self.quote(models[role]['name'])} was fine-tuned elsewhere. If it was "
+                    "trained on any of these rows, its figures here are too good, and the "
+                    "certificate may not hold on new texts. Give it rows that it has not seen."
+                )
         cut = sum(task["truncated"].values()) / sum(task["rows"].values())
-        if cut >= NOTABLE_SHARE:
-            found.append(
-                f"{show.percent(cut)} of the texts are cut short. Raise max_tokens to read more."
-            )
+        limit = task.get("max_tokens") or run.settings.max_tokens or USUAL_MAX_TOKENS
+        if too_long := cut_warning(cut, limit, task.get("most_tokens", max(limit, 512))):
+            found.append(too_long)
         if (unknown := task.get("unknown_share") or 0) >= NOTABLE_SHARE:
             found.append(f"The model does not know {show.percent(unknown)} of the tokens.")
         return found + measurement_flags(run)
@@ -268,6 +278,7 @@ def closing_words(run: Run) -> str:
     advice, depth = Advice(run), run.facts("task")["depth"]
     if run.settings.task == "own":
         lines = ["Verdict: {}. {}".format(*advice.verdict())]
+        lines += filter(None, [run.manifest["reason"]])
         warned, commands = advice.warnings(), advice.commands(run.folder)
         subject = advice.name(advice.key)
         figures = advice.accuracy, advice.layers

@@ -7,9 +7,11 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from IPython import get_ipython
 from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties, fontManager, get_font_names
 from matplotlib.ticker import MaxNLocator
+from matplotlib_inline.backend_inline import set_matplotlib_formats
 
 from jouleroute.exits.gates import Gate
 from jouleroute.report import fonts
@@ -33,6 +35,7 @@ _CJK_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Hiragino Sans", "WenQuanY
 
 def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any) -> Any:
     """The axes of a new figure that is legible on a phone if it has one or two columns."""
+    _forget_callers_settings()
     plt.rcParams.update(
         {
             "axes.prop_cycle": plt.cycler(color=PALETTE),
@@ -56,6 +59,15 @@ def panels(columns: int = 1, rows: int = 1, height: float = 3.0, **options: Any)
     )
     size = (WIDTH * max(1, columns / 3), height)
     return plt.subplots(rows, columns, figsize=size, dpi=200, layout="constrained", **options)[1]
+
+
+def _forget_callers_settings() -> None:
+    """A report needs every figure as a PNG, whatever MPLBACKEND, matplotlibrc or IPython say."""
+    shell = get_ipython()
+    if hasattr(shell, "kernel"):
+        shell.run_line_magic("matplotlib", "inline")
+        set_matplotlib_formats("png")
+    plt.style.use("default")
 
 
 def dashed(ax: Axes, height: float, label: str | None = None) -> None:

@@ -1,19 +1,20 @@
 """What `route` gives for each text: as a record, and as columns beside the user's own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from jouleroute.data import outgoing
 from jouleroute.data.incoming import Incoming
+from jouleroute.data.outgoing import AnswersFile
 from jouleroute.exits.gates import Gate
 from jouleroute.routing.router import TEXTS_AT_ONCE, Router
 from jouleroute.text import Text
 
-Record = dict[str, Any]
+Columns = dict[str, np.ndarray]  # by name, a value for each text
 
 
 @dataclass(frozen=True)
@@ -21,36 +22,49 @@ class Answering:
     router: Router
     gate: Gate
     abstains: bool
-    probabilities: bool  # whether a record has each class's
+    probabilities: bool  # whether each class's probability is given too
 
-    def records(self, texts: Iterable[Text]) -> list[Record]:
-        classes, found = self.router.classes, []
+    def columns(self, texts: Iterable[Text]) -> Columns:
         answers, answered = self.router.joined(texts, self.gate, self.abstains)
-        for decision, shares in zip(
-            self.router.decisions(answers, answered), answers.probabilities
-        ):
-            found.append(record := decision._asdict())
-            if self.abstains:
-                record["guess"] = classes[shares.argmax()]
-            if self.probabilities:
-                record["probabilities"] = dict(zip(classes, shares.astype("f4").tolist()))
-        return found
-
-    def write(self, path: Path, rows: Incoming) -> list[Record]:
-        """Answer every row, and write the table with its answers."""
-        outgoing.require_room(path, rows.table)
-        found: list[Record] = []
-        with tqdm(total=len(rows.texts), desc="routing", unit="text", mininterval=1) as progress:
-            for start in range(0, len(rows.texts), TEXTS_AT_ONCE):
-                found += self.records(rows.texts[start : start + TEXTS_AT_ONCE])
-                progress.update(len(found) - start)
-        outgoing.write(path, rows.table, self._columns(found))
-        return found
-
-    def _columns(self, records: Sequence[Record]) -> dict[str, list[Any]]:
-        keys = dict(zip(outgoing.ADDED, ("label", "confidence", "layer")))
-        keys |= {"guess": "guess"} if self.abstains else {}
-        columns = {name: [record[key] for record in records] for name, key in keys.items()}
-        for name in self.router.classes if self.probabilities else ():
-            columns[f"probability_{name}"] = [record["probabilities"][name] for record in records]
+        shares = answers.probabilities.astype("f4")
+        guesses = np.array(self.router.classes, object)[shares.argmax(1)]
+        columns = {
+            "predicted": np.where(answered, guesses, np.array(None)),
+            "confidence": shares.max(1),
+            "layer": answers.layer,
+        }
+        if self.abstains:
+            columns["guess"] = guesses
+        if self.probabilities:
+            for name, column in zip(self.router.classes, shares.T):
+                columns[f"probability_{name}"] = column
         return columns
+
+    def records(self, columns: Columns) -> Iterator[dict[str, Any]]:
+        """The same answers as the objects that `route` prints."""
+        keys = {"label": "predicted", "layer": "layer", "confidence": "confidence"}
+        if self.abstains:
+            keys["guess"] = "guess"
+        for row in range(len(columns["layer"])):
+            record = {key: columns[name].item(row) for key, name in keys.items()}
+            if self.probabilities:
+                record["probabilities"] = {
+                    name: columns[f"probability_{name}"].item(row) for name in self.router.classes
+                }
+            yield record
+
+    def write(self, path: Path, rows: Incoming) -> Columns:
+        """Answer every row, and write the table with its answers."""
+        parts = [self.columns([])]
+        file = AnswersFile.prepare(path, rows.table, list(parts[0]))
+        with tqdm(total=len(rows.texts), desc="routing", unit="text", mininterval=1) as progress:
+            for texts in _batches(rows.texts):
+                parts.append(self.columns(texts))
+                progress.update(len(texts))
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        file.write(list(columns.values()))
+        return columns
+
+
+def _batches(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
+    return (texts[start : start + TEXTS_AT_ONCE] for start in range(0, len(texts), TEXTS_AT_ONCE))

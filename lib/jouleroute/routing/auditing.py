@@ -1,6 +1,5 @@
 """Does a router's certificate hold on the texts that it now meets, and how well does it do?"""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +43,7 @@ class Audit:
     shares: dict[str, dict[str, float | None]]
     answered: dict[str, float] | None = None
     saved_threshold: float | None = None
+    before: dict[str, Any] | None = None  # with `save`, the verdict on the router as it was
     protected: dict[str, dict[str, Any]] = field(default_factory=dict)
     labelled_rows: int = 0
     accuracy: float | None = None
@@ -65,6 +65,9 @@ def judge(
     held = router.guarantee or Guarantee(tolerance)
     probabilities, layers = router.run(sample.texts, router.gate.at(router.threshold))
     changed = (given := probabilities.argmax(1)) != expected
+    scored = given
+    if sample.labelled != sample.texts:
+        scored = router.run(sample.labelled, router.gate.at(router.threshold))[0].argmax(1)
     total = _tested(changed, tolerance)
     protected = {
         router.classes[i]: _tested(changed[expected == i], tolerance) for i in held.protect
@@ -88,7 +91,7 @@ def judge(
         set_aside=sample.set_aside,
         protected=protected,
         **_traffic(router.classes, given, layers, held.traffic),
-        **_scores(router.classes, given, sample),
+        **_scores(router.classes, scored, sample),
     )
 
 
@@ -97,7 +100,11 @@ def judge_errors(router: Certifiable, sample: Sample, max_error: float) -> Audit
     gate = router.gate_for(max_error=max_error)
     (probabilities, layers), answered = router.joined(sample.texts, gate, abstains=True)
     given = np.where(answered, probabilities.argmax(1), -1)
-    total = _tested((given != sample.labels)[answered & (sample.labels >= 0)], max_error)
+    scored = given
+    if sample.labelled != sample.texts:
+        (shares, _), sure = router.joined(sample.labelled, gate, abstains=True)
+        scored = np.where(sure, shares.argmax(1), -1)
+    total = _tested((scored != sample.labels)[scored >= 0], max_error)
     verdict, opening = _VERDICTS[total["holds"]]
     remedy = "" if len(sample.labelled) else " That takes labels."
     assert router.guarantee
@@ -112,7 +119,7 @@ def judge_errors(router: Certifiable, sample: Sample, max_error: float) -> Audit
         set_aside=sample.set_aside,
         answered={"now": float(answered.mean()), "certified": then["answered"] / then["rows"]},
         **_traffic(router.classes, given, layers, None),
-        **_scores(router.classes, given, sample),
+        **_scores(router.classes, scored, sample),
     )
 
 
@@ -130,7 +137,7 @@ def _traffic(
 
 def _scores(classes: list[str], given: np.ndarray, sample: Sample) -> dict[str, Any]:
     """Against the labels. A text with no answer, -1, counts in recall and in nothing else."""
-    given, labels = given[sample.labelled], sample.labels[sample.labelled]
+    labels = sample.labels
     if not len(labels):
         return {}
 
@@ -170,7 +177,7 @@ def _tested(changed: np.ndarray, tolerance: float) -> dict[str, Any]:
 
 
 def choose_reference(
-    router: AnyRouter, given: AnyRouter | None, held: Guarantee, saving: bool
+    router: AnyRouter, given: AnyRouter | None, held: Guarantee
 ) -> tuple[AnyRouter, str]:
     """The router to compare with, and its name in the audit."""
     if given:
@@ -181,11 +188,7 @@ def choose_reference(
         return given, "the given reference"
     if found := router.find_reference():
         return found, f"{held.against} in float32"
-    missing = (
-        "The certificate is against float32, and the router that this export was made from has "
-        "moved or changed. Name it, or a float32 export of it, with --reference"
+    raise JouleRouteError(
+        "The certificate is against the model in float32, and the router that this export was made "
+        "from has moved or changed. Name it, or a float32 export of it, with --reference."
     )
-    if saving:
-        raise JouleRouteError(f"{missing}.")
-    warnings.warn(f"{missing}. This audit counts only what exiting changes in int8.", stacklevel=3)
-    return router, "full depth in int8"

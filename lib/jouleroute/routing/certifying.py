@@ -11,12 +11,13 @@ from scipy.special import entr
 from tqdm import tqdm
 
 from jouleroute.data import labels as label_names
-from jouleroute.data.splitting import groups_of, one_of_each
-from jouleroute.data.table import as_text
+from jouleroute.data.splitting import groups_of, links, one_of_each
+from jouleroute.data.table import as_text, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import GATES, ErrorBound, reaches
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.selection import Certificate, ClassGuard, grid, no_looser
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses
 from jouleroute.routing.guarantee import Guarantee, Traffic
 from jouleroute.text import Text
@@ -43,6 +44,7 @@ class Certifiable(Protocol):
     def joined(self, texts: Iterable[Text], gate: Gate, abstains: bool) -> Guesses: ...
     def gate_for(self, *, max_error: float | None = None) -> Gate: ...
     def find_reference(self) -> Self | None: ...
+    def find_trained_on(self) -> TrainedOn | None: ...
 
 
 AnyRouter = TypeVar("AnyRouter", bound=Certifiable)
@@ -84,16 +86,17 @@ def error_bound(router: Certifiable) -> ErrorBound:
 
 
 class Sample(NamedTuple):
-    """Independent texts. `labels` are positions in the classes followed by `unseen`, or -1."""
+    """Independent texts that the router did not learn from.
+
+    `texts` has one row of each group, drawn whether or not it has a label. `labelled` has one
+    labelled row of each group that has any, with `labels` as positions in the classes and `unseen`.
+    """
 
     texts: list[Text]
+    labelled: list[Text]
     labels: np.ndarray
     unseen: list[str]  # the labels that are none of the router's classes
-    set_aside: int  # blank rows, and all but one of each group of related rows
-
-    @property
-    def labelled(self) -> np.ndarray:
-        return np.flatnonzero(self.labels >= 0)
+    set_aside: int
 
 
 def distinct(
@@ -106,19 +109,55 @@ def distinct(
     cleaned = list(router.cleaned(texts))
     named = cells(groups, len(cleaned), "groups")
     names = label_names.from_cells(cells(labels, len(cleaned), "labels"))
-    if not len(rows := np.flatnonzero([bool("".join(text)) for text in cleaned])):
+    rows = np.flatnonzero([bool("".join(text)) for text in cleaned])
+    if not len(rows):
         raise JouleRouteError("There are no texts to compare on.")
+    rows = rows[_not_learnt(router, [cleaned[row] for row in rows])]
     related = groups_of([cleaned[row] for row in rows], [named[row] for row in rows])
+    drawn = rows[one_of_each(related, seed=0)]
     has_label = np.array([bool(names[row]) for row in rows])
-    drawn = has_label | ~np.isin(related, related[has_label])  # a labelled row stands for its group
-    rows = rows[drawn][one_of_each(related[drawn], seed=0)]
+    labelled = rows[has_label][one_of_each(related[has_label], seed=0)]
+    class_of, unseen = _classes_of(router, set(names) - {""})
+    return Sample(
+        texts=[cleaned[row] for row in drawn],
+        labelled=[cleaned[row] for row in labelled],
+        labels=np.array([class_of[names[row]] for row in labelled], int),
+        unseen=unseen,
+        set_aside=len(cleaned) - len(drawn),
+    )
 
-    given, renamed = set(names) - {""}, (router.columns or {}).get("renamed", {})
-    class_of = label_names.match(given, router.classes, renamed)
-    unseen = sorted(given - class_of.keys())
+
+def _not_learnt(router: Certifiable, texts: list[Text]) -> np.ndarray:
+    """Marks the texts that are unrelated to any which the router was fitted on."""
+    learnt = router.find_trained_on() or TrainedOn()
+    fresh = np.array([not any(link in learnt for link in own) for own in links(texts)])
+    if not fresh.any():
+        raise JouleRouteError(
+            "The router was trained on all of these texts, or on related ones, so they cannot "
+            "test it. Give texts that it has not seen."
+        )
+    if not fresh.all():
+        warnings.warn(
+            f"{(~fresh).sum():,} of the {len(texts):,} texts are set aside, since the router was "
+            "trained on them or on related ones.",
+            stacklevel=4,
+        )
+    return fresh
+
+
+def _classes_of(router: Certifiable, labels: set[str]) -> tuple[dict[str, int], list[str]]:
+    """Each label's position, and the labels that are no class, which follow the classes."""
+    renamed = (router.columns or {}).get("renamed", {})
+    class_of = label_names.match(labels, router.classes, renamed)
+    unseen = sorted(labels - class_of.keys())
+    if unseen and not class_of:
+        raise JouleRouteError(
+            f"None of the labels {listed(unseen)} is one of the router's classes, which are "
+            f"{listed(router.classes)}. Say which is which with --label-map YOURS=CLASS,... or "
+            "leave the labels out with --label-column none."
+        )
     class_of |= {label: index for index, label in enumerate(unseen, len(router.classes))}
-    found = np.array([class_of.get(names[row], -1) for row in rows])
-    return Sample([cleaned[row] for row in rows], found, unseen, len(cleaned) - len(rows))
+    return class_of, unseen
 
 
 def cells(values: Iterable[Any] | None, rows: int, name: str) -> list[str]:
@@ -211,10 +250,9 @@ def count(
 
 def count_errors(router: Certifiable, sample: Sample) -> ErrorBound:
     """How many labelled texts are answered at each confidence, and how many of them wrongly."""
-    texts = [sample.texts[row] for row in sample.labelled]
-    guesses, _, confidence, readable = _sweep(router, texts, GATES, abstains=True)
+    guesses, _, confidence, readable = _sweep(router, sample.labelled, GATES, abstains=True)
     answered = np.array([*map(reaches, confidence, GATES)]) & readable
-    return ErrorBound.of(answered, guesses != sample.labels[sample.labelled])
+    return ErrorBound.of(answered, guesses != sample.labels)
 
 
 def _sweep(

@@ -68,7 +68,7 @@ class Guarantee:
     def from_json(cls, stored: dict[str, Any]) -> "Guarantee":
         counts = {name: Certificate.from_json(c) for name, c in stored["certificates"].items()}
         if original := stored.get("original"):
-            original = Original(ModelSpec(**original["spec"]), original["fingerprint"])
+            original = Original(ModelSpec.from_json(original["spec"]), original["fingerprint"])
         errors = {name: ErrorBound(**one) for name, one in stored.get("errors", {}).items()}
         traffic = Traffic(**stored["traffic"]) if stored.get("traffic") else None
         held = replace(cls(**stored), certificates=counts, original=original)

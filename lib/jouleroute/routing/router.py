@@ -19,6 +19,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import require_share
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing import auditing, certifying, exports, saved
 from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses, LexicalEngine
 from jouleroute.routing.guarantee import Guarantee
@@ -60,6 +61,7 @@ class Router:
         self.max_error: float | None = None  # set where an export always abstains
         self.battery_threshold = empty_threshold(len(classes))  # τ when the battery is empty
         self.folder: Path | None = None  # where it was loaded from
+        self.trained_on: TrainedOn | None = None  # the texts that it was fitted on, if known
         self.reference: Router | None = None  # what it was counted against, until it is saved
 
     @classmethod
@@ -224,7 +226,7 @@ class Router:
                 self._save_reference(scratch / saved.REFERENCE, with_model)
             about = (self.classes, self.current_gate, self.guarantee, self.pairs, self.columns)
             fingerprint = model.fingerprint if model else None
-            saved.write(scratch, saved.Description(spec, fingerprint, *about))
+            saved.write(scratch, saved.Description(spec, fingerprint, *about, self.trained_on))
 
     def _save_reference(self, folder: Path, with_model: bool) -> None:
         if not self.reference:
@@ -254,7 +256,12 @@ class Router:
         `model` is where the backbone is now, if it has moved. Other weights are refused.
         """
         folder = Path(folder).expanduser().resolve()
-        version = saved.version(folder)
+        return saved.read_whole(folder, lambda: cls._load(folder, model, device, precision))
+
+    @classmethod
+    def _load(
+        cls, folder: Path, model: str | Path | None, device: str, precision: str | None
+    ) -> "Router":
         stored: saved.Export | saved.Description
         engine: Engine
         if saved.is_export(folder):
@@ -269,11 +276,10 @@ class Router:
 
             moved_to = str(model) if model else None
             engine = live.load(folder, stored, moved_to, device, precision or "float32")
-        if saved.version(folder) != version:  # it was replaced while its weights were read
-            return cls.load(folder, model, device=device, precision=precision)
         about = (stored.classes, stored.gate, stored.guarantee, stored.pairs, stored.columns)
         router = cls(engine, *about)
         router.max_error = stored.max_error if isinstance(stored, saved.Export) else None
+        router.trained_on = stored.trained_on if isinstance(stored, saved.Description) else None
         if stored.guarantee:
             router.threshold = stored.guarantee.thresholds.get(engine.arithmetic, router.threshold)
         router.folder = folder
@@ -348,6 +354,11 @@ class Router:
             "This model has no exits, so it is counted against the router of the run that it came "
             "from, which cannot be found. Name that router with --reference."
         )
+
+    def find_trained_on(self) -> TrainedOn | None:
+        """The texts that it was fitted on. An export has no record, so it asks its router."""
+        source = self.engine.source() if isinstance(self.engine, ExportEngine) else None
+        return saved.read(source).trained_on if source else self.trained_on
 
     def _load_related(self, folder: Path) -> "Router":
         """The router in `folder`. If it shares this one's backbone, it follows where that moved."""
@@ -438,15 +449,24 @@ class Router:
         sample, renewed = certifying.distinct(self, texts, groups, labels), copy(self)
         if not max_error or (save is not None and not self.max_error):
             held = replace(self.guarantee or Guarantee(tolerance), other_router=self.is_rival)
-            reference, against = auditing.choose_reference(self, reference, held, save is not None)
+            reference, against = auditing.choose_reference(self, reference, held)
             expected = certifying.at_full_depth(reference, sample.texts, self.classes)
             renewed.guarantee, renewed.reference = held, reference
-        if max_error:
-            result = auditing.judge_errors(self, sample, max_error)
-        else:
-            result = auditing.judge(self, sample, expected, tolerance, against)
+
+        def judged(router: Router) -> auditing.Audit:
+            if max_error:
+                return auditing.judge_errors(router, sample, max_error)
+            return auditing.judge(router, sample, expected, tolerance, against)
+
+        result = judged(self)
         if save is None:
             return result
+        if self.find_trained_on() is None:
+            warnings.warn(
+                "No record of this router's training rows can be found, so none is set aside. "
+                "What is saved holds only if it was trained on none of these texts.",
+                stacklevel=2,
+            )
 
         if self.max_error:
             held, gate = exports.bound_errors(self, sample, self.max_error)
@@ -456,11 +476,13 @@ class Router:
                 errors = {self.engine.arithmetic: certifying.count_errors(self, sample)}
                 held = replace(held, errors=errors)
         renewed.guarantee, renewed.gate, renewed.threshold = held, gate, gate.threshold
+        after = judged(renewed)
         if export:
             exports.write_again(export, gate, held, Path(save))
         else:
             renewed.save(save)
-        return replace(result, saved_threshold=gate.threshold)
+        before = {key: getattr(result, key) for key in ("verdict", "threshold", "rows", "differed")}
+        return replace(after, saved_threshold=gate.threshold, before=before)
 
 
 def _refuse_options(

@@ -4,11 +4,11 @@ Reading either needs no PyTorch.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jouleroute import files
 from jouleroute.backbones.sources import ModelSpec
@@ -22,13 +22,15 @@ from jouleroute.files import (
     require_format,
     write_json,
 )
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.guarantee import Guarantee
 
-FORMAT, EXPORT_FORMAT = 3, 2
+FORMAT, EXPORT_FORMAT = 4, 2
 ROUTER, HEADS, LEXICAL = "router.json", "heads.safetensors", "lexical.safetensors"
 RECOMMENDED = "router-recommended"  # where a run saves a rival that it recommends
 REFERENCE = "reference"  # the subfolder for the router that a rival is counted against
 EXPORT, GRAPH, TOKENIZER, README = "config.json", "model.onnx", "tokenizer.json", "README.md"
+T = TypeVar("T")
 _SEALED_SPEC = ("adapter", "prompt", "max_tokens")
 _FORMAT_1_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "config.json")
 
@@ -44,6 +46,7 @@ class Description:
     guarantee: Guarantee | None
     pairs: bool | None
     columns: dict[str, Any] | None = None
+    trained_on: TrainedOn | None = None  # None before format 4
 
 
 def write(folder: Path, description: Description) -> None:
@@ -53,7 +56,10 @@ def write(folder: Path, description: Description) -> None:
             f"A router with the gate {type(description.gate).__name__} cannot be saved: a file "
             "holds only a Gate's kind and numbers, so it would route differently once loaded."
         )
-    seal(folder / ROUTER, {"format": FORMAT, **asdict(description)})
+    content = asdict(replace(description, trained_on=None))
+    if description.trained_on is not None:
+        content["trained_on"] = description.trained_on.stored()
+    seal(folder / ROUTER, {"format": FORMAT, **content})
 
 
 def read(folder: Path) -> Description:
@@ -69,13 +75,14 @@ def read(folder: Path) -> Description:
         else:
             require_sealed(path, stored)
         return Description(
-            ModelSpec(**stored["model"]) if stored["model"] else None,
+            ModelSpec.from_json(stored["model"]) if stored["model"] else None,
             stored["fingerprint"],
             list(stored["classes"]),
             Gate(**stored["gate"]),
             Guarantee.from_json(stored["guarantee"]) if stored["guarantee"] else None,
             stored.get("pairs", False),
             stored.get("columns"),
+            TrainedOn.parse(stored["trained_on"], str(path)) if stored.get("trained_on") else None,
         )
 
 
@@ -104,10 +111,38 @@ def is_export(folder: Path) -> bool:
     return (folder / GRAPH).exists() and not (folder / ROUTER).exists()
 
 
-def version(folder: Path) -> bytes | None:
-    """Something that changes whenever the router or the export in `folder` is replaced."""
-    index = folder / (EXPORT if is_export(folder) else ROUTER)
-    return index.read_bytes() if index.is_file() else None
+def read_whole(folder: Path, read: Callable[[], T]) -> T:
+    """What `read` makes of the folder, tried again if the folder is replaced meanwhile."""
+    while True:
+        version, stirring = _version(folder), _stirring(folder)
+        try:
+            result = read()
+        except (JouleRouteError, OSError):
+            # A switch moves each file more than once, and a reader may miss it as it moves.
+            if (version, stirring) == (_version(folder), _stirring(folder)):
+                raise
+        else:
+            if version == _version(folder):
+                return result
+
+
+def _version(folder: Path) -> list[tuple[int, int]]:
+    """Changes whenever the router or the export is replaced, even by an equal one."""
+    found = []
+    for name in (ROUTER, EXPORT):
+        with suppress(OSError):
+            status = (folder / name).stat()
+            found.append((status.st_ino, status.st_mtime_ns))
+    return found
+
+
+def _stirring(folder: Path) -> list[int]:
+    """Changes whenever a file is put into the folder or its subfolders, or taken out."""
+    changed = []
+    for place, _, _ in os.walk(folder):
+        with suppress(OSError):
+            changed.append(os.stat(place).st_mtime_ns)
+    return changed
 
 
 def write_export(folder: Path, export: Export) -> None:
@@ -182,7 +217,8 @@ def require_room(folder: Path, index: str, names: list[str]) -> None:
         if os.path.lexists(path) and name not in owned and not files.is_switching(path):
             kind = "a router" if index == ROUTER else "an export"
             raise JouleRouteError(
-                f"{path} is in the way, and is no part of {kind}. Choose another folder."
+                f"{path} is in the way, and is not as we wrote it for {kind}. Move it away, or "
+                "choose another folder."
             )
 
 
@@ -199,6 +235,9 @@ def owned_files(folder: Path, index: str) -> list[str]:
             listed = set(stored["files"]) if stored["checksum"] else set()
     except (JouleRouteError, KeyError, TypeError):
         return []
+    readme = folder / README
+    if README in listed and readme.exists() and file_hash(readme) != stored["files"][README]:
+        listed.remove(README)  # someone has reworded it, so it is theirs
     # Only what is really inside the folder, whatever paths the list holds.
     return [name for name in files_in(folder) if name in listed or name == index]
 

@@ -24,9 +24,7 @@ def certifying_rows(router: Path, for_errors: bool) -> tuple[list[Text] | None, 
         run = Run(router.parent)
         if not any(router.name in stage["products"] for stage in run.manifest["stages"].values()):
             return None, None  # such as one that `audit --save` certified on other texts
-        task = inputs.load_task(run.settings)
-        if task.hashes != run.facts("task")["hashes"]:
-            raise JouleRouteError("The data has changed since the run.")
+        task = inputs.recorded_task(run.settings, run.facts("task"))
     except (JouleRouteError, OSError) as error:
         warnings.warn(f"The run's certifying rows cannot be had. {error}", stacklevel=2)
         return None, None

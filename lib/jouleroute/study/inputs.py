@@ -1,22 +1,19 @@
 """Get what a study's settings name: its data and its models."""
 
 import warnings
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
 from jouleroute.backbones import sources
 from jouleroute.data import benchmarks
 from jouleroute.data.task import Task
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.selection import positions
+from jouleroute.models.trained_on import TrainedOn
 from jouleroute.study import settings as studies
 from jouleroute.study.settings import Settings
 from jouleroute.text import QuotingWarning
-
-if TYPE_CHECKING:
-    from jouleroute.models.trained_on import TrainedOn
 
 
 def load_task(settings: Settings) -> Task:
@@ -101,7 +98,7 @@ def first_available() -> tuple[Settings, str]:
 
 
 def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
-    from jouleroute.data import own, released_split, usable
+    from jouleroute.data import own, usable
     from jouleroute.data.columns import Wanted
 
     if not settings.data:
@@ -110,52 +107,35 @@ def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
     wanted = Wanted.of(settings.text_column, **others)
     read = usable.read(settings.data, settings.test_data, wanted, settings.encoding)
     classes, class_of = own.classes_of(read, model_classes, settings.label_map or {})
-    shares, seed, kept = settings.shares, settings.split_seed, settings.released_split
-    as_task = partial(own.as_task, read, classes, class_of, shares, seed)
-    if kept and [kept["hashes"], kept["shares"], kept["seed"]] == [
-        own.hashes_of(read),
-        shares,
-        seed,
-    ]:
-        apart = released_split.own_classes(class_of, settings.label_map or {})
-        task = as_task(released_class_of=class_of if model_classes else apart)
-        if not own.holds_out(task, _trained_on(settings, besides=kept["models"])):
-            rows = sum(len(one.ids) for one in read) - task.notes["rows_also_in_test"]
-            if task.notes["independent_rows"] < rows - task.notes["repeated_texts"]:
-                warnings.warn(
-                    "This run keeps the split of the version that stored it, which takes related "
-                    "rows as independent. For a certificate that does not, run in a new folder.",
-                    stacklevel=1,
-                )
-            return task
-        task = as_task(_trained_on(settings))
-        return replace(task, hashes=task.hashes | {"split": "by group"})  # the rows have changed
-    return as_task(_trained_on(settings))
+    trained_on = _trained_on(settings)
+    return own.as_task(read, classes, class_of, settings.shares, settings.split_seed, trained_on)
 
 
-def _trained_on(settings: Settings, besides: Collection[str] = ()) -> "TrainedOn":
+def _trained_on(settings: Settings) -> TrainedOn:
     """The rows that any of the study's models was trained on, as far as we trained it."""
-    from jouleroute.models.trained_on import KEY, TrainedOn
-
     record = TrainedOn()
     specs = [settings.spec(settings.model, settings.adapter)]
     specs += map(settings.spec, filter(None, (settings.rival, settings.narrow_adapter)))
     if settings.exit_adapter:
         specs.append(settings.spec(settings.exit_base or settings.model, settings.exit_adapter))
     for spec in specs:
-        if (name := spec.adapter or spec.name) in besides:
-            continue
         try:
             with warnings.catch_warnings(action="ignore"):  # they are not about the data
                 source = sources.inspect(spec)
         except JouleRouteError:  # it answers no row, and whatever loads it says why
             continue
-        record |= TrainedOn.model(source)
-        if not record.complete:
-            raise JouleRouteError(
-                f"{name} comes from an older JouleRoute, which kept no record of its training "
-                "rows, so the held-out rows might be among them. Train afresh from its base, with "
-                f"--model {source.spec.name} --train. Or, if it has seen none of these rows, copy "
-                f'its folder and put "{KEY}": {{}} in the copy\'s config.json.'
-            )
+        record |= TrainedOn.complete_record(source)
     return record
+
+
+def recorded_task(settings: Settings, facts: Mapping[str, Any]) -> Task:
+    """The task again, if it still has the rows that notebook 01 recorded in `facts`."""
+    task = load_task(settings)
+    if not task.hashes.items() <= facts["hashes"].items():
+        raise JouleRouteError("The data has changed since this run. Run it again from notebook 01.")
+    if task.split_hash != facts["ids_sha256"]:
+        raise JouleRouteError(
+            "This run's rows were split otherwise than they would be now, as by an earlier release "
+            "that took some related rows as independent. Run it again from notebook 01."
+        )
+    return task

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,6 @@ def settle(
     earlier = begun(folder)
     if keep_settings and earlier and earlier["settings"]["study"] == settings.study:
         settings, reason = Settings(**earlier["settings"]), reason or earlier["reason"]
-    elif earlier:
-        settings = replace(settings, released_split=earlier["settings"].get("released_split"))
     return Path(folder), settings.changed(changes), reason
 
 

@@ -1,12 +1,16 @@
-"""Whether a model's tokenizer can read a user's texts, and which model to take if it cannot."""
+"""Which model can read a user's texts, and what to say of texts that it reads only in part."""
 
 import sys
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from jouleroute.backbones import sources
+from jouleroute.backbones.tokenizing import unknown_share
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
 from jouleroute.study import inputs
@@ -19,6 +23,16 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLE = 2000
 MOST_UNKNOWN = 0.25  # of the tokens of one text, or of all
 MOST_UNREADABLE = 0.05  # of the texts
+MOST_FOREIGN = 0.03  # of the texts; under 1% of English ones are taken for another language
+NOTABLY_CUT = 0.01  # of the texts
+_ENGLISH = ("en", "pcm", "zxx")  # Nigerian Pidgin is mostly English words, and zxx is no language
+
+
+class Choice(NamedTuple):
+    """A model, and a sentence that names it and says why it was taken."""
+
+    model: str
+    reason: str
 
 
 def sample(task: Task) -> list[Text]:
@@ -27,26 +41,82 @@ def sample(task: Task) -> list[Text]:
 
 
 def choose_model(run: Run, task: Task | None = None) -> None:
-    """Take the multilingual model if the default cannot read the texts and nobody asked for it."""
+    """Settle a user's run on the model that reads its texts, unless they have named one."""
     settings = run.settings
     if settings.task != "own":
         return
-    if settings.model != MULTILINGUAL:
-        run.manifest["reason"] = None  # an earlier choice no longer holds
-    if settings.model != DEFAULT or settings.adapter:
-        return
-    task = task or inputs.load_task(settings)
-    if run.model_named:
-        require_readable(settings, _default_tokenizer(), task)
-    elif reason := needs_multilingual(task):
-        run.settings, run.manifest["reason"] = replace(settings, model=MULTILINGUAL), reason
+    if settings.model == DEFAULT and not settings.adapter:
+        texts = sample(task or inputs.load_task(settings))
+        model, reason = default_for(texts)
+        if run.model_named:
+            require_readable(DEFAULT, _default_tokenizer(), texts)
+            model, reason = DEFAULT, named_anyway(texts)
+        run.settings = replace(settings, model=model)
+    else:
+        chosen_before = str(run.manifest["reason"]).startswith(f"The model is {MULTILINGUAL},")
+        if chosen_before and settings.model == MULTILINGUAL and not run.model_named:
+            return
+        reason = f"The model is {short_name(settings.model)}, which you named."
+    if reason != run.manifest["reason"]:
         print(reason, file=sys.stderr)
+    run.manifest["reason"] = reason
 
 
-def needs_multilingual(task: Task) -> str | None:
-    """Why the default model has to give way on these texts, if it has to."""
-    trouble = _trouble(_default_tokenizer(), sample(task))
-    return trouble and f"The model is {MULTILINGUAL}, since the default {trouble}."
+def short_name(model: str) -> str:
+    """A Hub id as it is, and a folder by its last name, since a report holds no path."""
+    return model.rpartition("/")[2] if model.startswith("/") else model
+
+
+def default_for(texts: Sequence[Text]) -> Choice:
+    """The English model for English texts that it can read, and otherwise the multilingual one."""
+    if foreign := _foreign(texts):
+        return Choice(MULTILINGUAL, f"The model is {MULTILINGUAL}, since {foreign}.")
+    if trouble := _trouble(_default_tokenizer(), texts):
+        return Choice(MULTILINGUAL, f"The model is {MULTILINGUAL}, since the default {trouble}.")
+    return Choice(DEFAULT, f"The model is {DEFAULT}, the default for texts in English.")
+
+
+def named_anyway(texts: Sequence[Text]) -> str:
+    """What to say where the user has asked for the English model by name."""
+    said = f"The model is {DEFAULT}, which you named."
+    if foreign := _foreign(texts):
+        said += f" It knows only English, and {foreign}: try {MULTILINGUAL}."
+    return said
+
+
+def require_readable(model: str, tokenizer: Any, texts: Sequence[Text]) -> None:
+    if trouble := _trouble(tokenizer, texts):
+        other = "another --model" if model == MULTILINGUAL else f"--model {MULTILINGUAL}"
+        raise JouleRouteError(f"{model} {trouble}. Give {other}, or take those rows out.")
+
+
+def cut_warning(share: float, max_tokens: int, most_tokens: int) -> str | None:
+    """What to say if this share of the texts is cut. The model can read up to `most_tokens`."""
+    if share < NOTABLY_CUT:
+        return None
+    said = f"{share:.0%} of the texts are cut short, at {max_tokens:,} tokens."
+    if max_tokens < most_tokens:
+        return f"{said} Raise max_tokens, up to this model's {most_tokens:,}, to read more."
+    return f"{said} That is this model's own limit: shorten them, or name one that reads more."
+
+
+def _foreign(texts: Sequence[Text]) -> str | None:
+    """In words, how many of the texts are surely not English, if enough are to matter."""
+    found = (_language_identifier().classify(" ".join(_sides(text))[:2000]) for text in texts)
+    foreign = Counter(code for code, chance in found if code not in _ENGLISH and chance > 0.5)
+    if foreign.total() <= max(1, MOST_FOREIGN * len(texts)):
+        return None
+    codes = ", ".join(
+        code for code, count in foreign.most_common(8) if count > foreign.total() / 20
+    )
+    return f"at least {foreign.total() / len(texts):.0%} of the texts are not English ({codes})"
+
+
+@cache
+def _language_identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
 def _default_tokenizer() -> Any:
@@ -55,27 +125,24 @@ def _default_tokenizer() -> Any:
     return AutoTokenizer.from_pretrained(sources.locate(DEFAULT), trust_remote_code=False)
 
 
-def require_readable(settings: Settings, tokenizer: Any, task: Task) -> None:
-    if settings.task == "own" and (trouble := _trouble(tokenizer, sample(task))):
-        other = "another --model" if settings.model == MULTILINGUAL else f"--model {MULTILINGUAL}"
-        raise JouleRouteError(f"{settings.model} {trouble}. Give {other}, or take those rows out.")
-
-
-def _trouble(tokenizer: Any, texts: list[Text]) -> str | None:
-    from jouleroute.backbones.tokenizing import unknown_share
-
-    if (overall := unknown_share(tokenizer, texts)) > MOST_UNKNOWN:
+def _trouble(tokenizer: Any, texts: Sequence[Text]) -> str | None:
+    overall = unknown_share(tokenizer, texts)
+    if overall > MOST_UNKNOWN:
         return f"cannot read these texts: {overall:.0%} of their tokens are unknown to it"
+
     # A whole sentence in a script without spaces is one unknown token, so one language among
     # several hardly shows in the overall share. Words with a few unknown emoji are still readable.
-    sides = [[text] if isinstance(text, str) else text for text in texts]
-    unreadable = overall and fmean(
-        any(unknown_share(tokenizer, [_words(side)]) > MOST_UNKNOWN for side in both)
-        for both in sides
-    )
+    def is_unreadable(text: Text) -> bool:
+        return any(unknown_share(tokenizer, [_words(one)]) > MOST_UNKNOWN for one in _sides(text))
+
+    unreadable = fmean(map(is_unreadable, texts)) if overall else 0
     if unreadable > MOST_UNREADABLE:
         return f"cannot read {unreadable:.0%} of these texts: many of their words are unknown to it"
     return None
+
+
+def _sides(text: Text) -> Sequence[str]:
+    return [text] if isinstance(text, str) else text
 
 
 def _words(text: str) -> str:

@@ -51,7 +51,7 @@ class Settings:
     train_rows: Count | None = _in("01", None)
     model: str = _in("01", "sentence-transformers/all-MiniLM-L6-v2")
     adapter: str | None = _in("01", None)
-    max_tokens: Count = _in("01", 256)
+    max_tokens: Count | None = _in("01", None)
     device: str = _in("01", "auto")
 
     train: bool = _in("01b", False)
@@ -92,10 +92,6 @@ class Settings:
     rival: str | None = _in("06", None)
     best_tolerance: Amount | None = _in("06", None)
     layer_budget: Amount | None = _in("06", None)
-
-    # Not for users to set. A run that version 0.1 stored keeps its split while these hold: the
-    # data's `hashes`, the `shares` and the `seed`. `models` are those that it named.
-    released_split: dict[str, Any] | None = None
 
     def of(self, stage: str) -> dict[str, Any]:
         own = [f.name for f in fields(self) if f.metadata.get("stage") == stage]

@@ -13,7 +13,6 @@ from jouleroute.energy.meters import covers
 from jouleroute.energy.windows import IDLE
 from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
 from jouleroute.files import files_in
-from jouleroute.study.settings import Settings
 
 if TYPE_CHECKING:
     from jouleroute.study.run import Run
@@ -53,11 +52,7 @@ def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
         # A killed notebook used to leave its files in the run, before it had listed its products'.
         for name in [] if entry["identity"] else entry["products"]:
             entry["product_files"] |= {f"{name}/{file}": None for file in files_in(folder / name)}
-    stored, task = content["settings"], content["data"].get("task")
-    if "released_split" not in stored and (settings := Settings(**stored)).task == "own" and task:
-        # Version 0.1 split a user's data by another rule, and its runs keep the rows that they had.
-        kept = {"hashes": task["hashes"], "shares": settings.shares, "seed": settings.split_seed}
-        stored["released_split"] = kept | {"models": settings.models()}
+    content["settings"].pop("released_split", None)
     return content
 
 
@@ -99,6 +94,8 @@ def measurement(run: "Run", name: str, content: Record) -> Record:
 def superseded(run: "Run") -> set[str]:
     """Return the names of the stored tables that today's code would make differently."""
     names = set(misranked(run))
+    if run.holds("results/intervals.csv") and "answers_changed" not in _stored(run, "intervals"):
+        names.add("intervals")  # its interval for the change in accuracy was too narrow
     if run.holds("results/speed.csv") and not run.holds("results/speed_comparisons.csv"):
         names.add("speed")  # it had no keys and no intervals
     if run.holds("logs/frontier-*") and run.holds("results/frontier_winner.csv"):

@@ -54,10 +54,12 @@ def _measures(exits: Exits, costs: np.ndarray) -> np.ndarray:
 
 
 def intervals(run: Run) -> pd.DataFrame:
-    """Estimates with 95% bootstrap intervals. `cost_saved` needs notebook 03's costs.
+    """Estimates with 95% intervals. `cost_saved` needs notebook 03's costs.
 
-    Its `change` interval is too narrow where few answers change: `paired_changes` replaces it.
+    They are the bootstrap's, except for `change` and `retained`. Those rest on a few changed
+    answers, for which a bootstrap is too narrow, so they are as in `paired_changes`.
     """
+    paired = paired_changes(run).set_index("point")
     unit = cost_unit(run) if run.done("03") else None
     costs, rows = head_costs(run, unit) if unit else np.zeros((0, 0)), []
     named = points(run)
@@ -87,9 +89,14 @@ def intervals(run: Run) -> pd.DataFrame:
         for name, draws in statistics.items():
             low, high = stats.interval(draws[1:])
             row |= {name: draws[0], f"{name}_low": low, f"{name}_high": high}
+        for end in ("low", "high"):
+            change = paired[f"change_{end}"][point]
+            row[f"change_{end}"] = change
+            row[f"retained_{end}"] = 1 + change / max(full[0], 1e-12)
         rows.append(
             row
             | {
+                "answers_changed": paired.harmful[point] + paired.corrected[point],
                 "largest_loss": max(0, -float(row["change_low"])),
                 "accuracy_spread": stats.spread(exits.correct.mean(1)),
                 "layers_spread": stats.spread(exits.layer.mean(1)),
