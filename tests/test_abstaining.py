@@ -79,7 +79,7 @@ def test_the_bound_holds_as_a_run_splits_its_rows_even_if_they_come_in_groups(co
 
 def test_counting_by_routing_agrees_with_replaying_every_head(home):
     router, texts = Router.load(home / "router"), ["", *TEXTS[:150]]
-    sample = certifying.Sample(texts, np.arange(-1, 150) % 3, [], 0)
+    sample = certifying.Sample(texts, texts, np.arange(-1, 150) % 3, [], 0)
     found = extract(router.model, texts)
     outputs = heads.score([router.heads], found, Rows.numbered(texts, sample.labels))
     expected = ErrorBound.count(outputs, ~found.unreadable)

@@ -4,6 +4,7 @@ import csv
 import json
 from datetime import datetime
 
+import numpy as np
 import openpyxl
 import pandas as pd
 import pyarrow as pa
@@ -16,7 +17,7 @@ from jouleroute.data import outgoing
 from jouleroute.routing.answering import Answering
 from stored import STORED
 
-HEADER = [" id ", "text", "layer", "layer_2", ""]
+HEADER = [" id ", "text", "layer", "layer_2", "Note "]
 ROWS = [
     ["-1e-05", "  cafe\u0301\u00a0fee ", ' said "no", ok', "a\r\nb", "+5%"],
     ["007", "hotel", "-", " x", "1.0"],
@@ -60,7 +61,7 @@ def test_lines_come_back_as_they_were(tmp_path):
 def test_parquet_keeps_its_index_types_and_repeated_names():
     frame = pd.DataFrame({"text": ["fee", "plot"]}, index=["T-1", "T-2"])
     frame["at"] = pd.to_datetime([1700000000123456789, 1])
-    frame["hash"] = pd.array([2**63 + 5, 1], dtype="uint64")
+    frame["hash"] = np.array([2**63 + 5, 1], "u8")
     frame.to_parquet("in.parquet")
     route("in.parquet", "a.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet("a.parquet")[frame.columns], frame)

@@ -103,8 +103,9 @@ def test_a_protected_class_is_audited_on_its_own_rows(router, sorted_texts, tmp_
     assert router.audit(texts).verdict == "holds"
     with pytest.warns(UserWarning, match=f"29 independent rows of the class '{label}'"):
         result = guarded.audit(texts, tmp_path / "again")
-    assert (result.verdict, result.saved_threshold) == ("refuted", 0)
-    assert result.protected[label]["differed"] == result.protected[label]["rows"] == 3
+    assert (result.before["verdict"], result.saved_threshold) == ("refuted", 0)
+    within = guarded.audit(texts).protected[label]
+    assert within["differed"] == within["rows"] == 3
     with pytest.raises(JouleRouteError, match="protected.*--precision float32"):
         guarded.export(tmp_path / "int8", "int8", texts)
 
@@ -159,7 +160,8 @@ def test_a_refuted_router_is_saved_certified_again(
         with warnings.catch_warnings(action="ignore"):
             router.export(folder := tmp_path / "export", precision)
     status, said = audit(capsys, folder, texts, tmp_path, "--save", tmp_path / "new" / "again")
-    assert status == 1 and 0 < said["saved_threshold"] < said["threshold"]
+    assert (status, said["verdict"], said["before"]["verdict"]) == (0, "holds", "refuted")
+    assert 0 < said["saved_threshold"] == said["threshold"] < said["before"]["threshold"]
     assert (tmp_path / "new/again/model.onnx").exists() == bool(precision)
     with warnings.catch_warnings(action="error"):
         again = Router.load(tmp_path / "new" / "again")
@@ -169,14 +171,14 @@ def test_a_refuted_router_is_saved_certified_again(
     assert result.threshold == said["saved_threshold"] and Router.load(folder).threshold == 1
 
 
-def test_an_int8_export_that_has_lost_its_router_says_what_it_compared(home, router, tmp_path):
+def test_an_int8_export_that_has_lost_its_router_is_not_audited_against_itself(
+    home, router, tmp_path
+):
     router.export(tmp_path / "int8", "int8", TEXTS[:100])
     expected = Router.load(tmp_path / "int8").audit(TEXTS)
     moved = Router.load(shutil.copytree(tmp_path / "int8", tmp_path / "far" / "away"))
-    with pytest.warns(UserWarning, match="--reference"):
-        assert moved.audit(TEXTS).against == "full depth in int8"
     with pytest.raises(JouleRouteError, match="--reference"):
-        moved.audit(TEXTS, tmp_path / "again")
+        moved.audit(TEXTS)
     given = moved.audit(TEXTS, reference=router)
     assert given == replace(expected, against="the given reference", meaning=given.meaning)
 
@@ -192,7 +194,10 @@ def test_a_trained_router_is_compared_with_the_original_model(router, tmp_path):
     differed = (trained.answers(TEXTS).probabilities.argmax(1) != theirs).sum()
     with pytest.warns(UserWarning, match="even at full depth"):
         result = trained.audit(TEXTS, tmp_path / "again")
-    assert (result.differed, result.against) == (differed, "the original model in float32")
+    assert (result.before["differed"], result.against) == (
+        differed,
+        "the original model in float32",
+    )
     assert trained.export(tmp_path / "x").audit(TEXTS).differed == differed
     with pytest.warns(UserWarning, match="not certified"):  # full depth is not the reference
         assert np.all(Router.load(tmp_path / "again").answers(TEXTS[:9]).layer == tiny.DEPTH)

@@ -18,7 +18,7 @@ from own_data import load
 from tiny import word
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-ASKS = [f"could you look into order {word(i)} for me today" for i in range(40)]
+ASKS = [f"could {word(i + 50)} look into order for me today, {word(i)}" for i in range(40)]
 REPLIES = [f"we have sent parcel {word(i)} again" for i in range(40)]
 TEAMS = ["sales", "returns"] * 20
 
@@ -76,7 +76,7 @@ def test_a_column_of_ids_is_not_taken_for_the_text(form):
 
 
 def test_text_without_spaces_is_not_taken_for_ids():
-    texts = [f"请帮我查一下第{word(i)}号订单" for i in range(40)]
+    texts = [f"请{word(i + 50)}帮我查一下我的第{word(i)}号订单现在在哪里" for i in range(40)]
     assert first_text(load(pd.DataFrame({"body": texts, "reply": REPLIES, "label": TEAMS})))
 
 

@@ -78,11 +78,11 @@ def test_lines_inside_a_row_are_not_counted_as_rows(monkeypatch):
 
 
 def test_formatting_far_to_the_right_adds_no_cells(monkeypatch):
-    book, seen, shown = openpyxl.Workbook(), [], workbook._shown
+    book, seen, shown = openpyxl.Workbook(), [], workbook._value
     for number, text in enumerate(["text", "late", "torn"], 1):
         book.active.append([text])
         book.active.cell(number, 16_384).number_format = "0.0"
-    monkeypatch.setattr(workbook, "_shown", lambda cell: seen.append(cell) or shown(cell))
+    monkeypatch.setattr(workbook, "_value", lambda cell: seen.append(cell) or shown(cell))
     table = read(saved(book), "a.xlsx")
     assert (table.names, table.texts(0)) == (["text"], ["late", "torn"])
     assert len(seen) < 20

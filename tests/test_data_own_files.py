@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import zipfile
+from contextlib import nullcontext
 
 import openpyxl
 import pandas as pd
@@ -120,7 +121,9 @@ def test_a_messy_save_reads_as_the_clean_table(read, name):
 def test_stray_quotes_in_a_tsv_are_text(read, texts, order):
     rows = [(text, "a") for text in texts] + PLAIN
     content = "".join("\t".join(row[::order]) + "\n" for row in [("text", "label"), *rows])
-    assert parsed(read(content, "data.tsv")) == rows
+    ambiguous = texts[0] == '"opens'  # by the standard, those lines are one cell
+    with pytest.warns(UserWarning, match="opens a quote") if ambiguous else nullcontext():
+        assert parsed(read(content, "data.tsv")) == rows
 
 
 @pytest.mark.parametrize("quote", "'\"")
@@ -220,7 +223,7 @@ def test_a_sheet_by_name(read, tmp_path):
     ],
 )
 def test_a_code_page_is_recognised_and_named(read, text, encoding):
-    rows = [(f"{text} {word(i)}", "ab"[i % 2]) for i in range(24)]
+    rows = [(f"{word(i + 50)} {text} {word(i)}", "ab"[i % 2]) for i in range(24)]
     with pytest.warns(UserWarning, match=f"read as {encoding}"):
         assert parsed(read(written(rows).encode(encoding))) == rows
 

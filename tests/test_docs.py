@@ -38,7 +38,8 @@ def test_an_example_runs(name, encoder, heads_run, tmp_path, monkeypatch, no_ker
     for large, stand_in in small.items():
         code = code.replace(large, str(stand_in))
     texts, classes = [text for text, _ in rows], list(tiny.TOPICS)
-    given = {"texts": texts, "recent": texts[:100], "newer": texts[100:], "classes": classes}
+    given = {"texts": texts, "recent": texts[:100], "classes": classes}
+    given["newer"] = [text for text, _ in tiny.tickets(300)[200:]]
     given["labels"] = [classes.index(label) for _, label in rows]
     given["frame"] = pd.DataFrame(rows, columns=["text", "label"])
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import csv
 import html
+import os
 import re
 import shutil
 import subprocess
@@ -28,9 +29,10 @@ LABELS = ["<b>", "$x$", "{{< var a >}}", "=1+1", "007", "退款 --x...", "@fig-a
 
 
 def command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "jouleroute", *map(str, arguments)], capture_output=True, text=True
-    )
+    """As on many servers, the caller has asked matplotlib to show nothing."""
+    words = [sys.executable, "-m", "jouleroute", *map(str, arguments)]
+    environment = os.environ | {"MPLBACKEND": "agg"}
+    return subprocess.run(words, capture_output=True, text=True, env=environment)
 
 
 def prose(folder):

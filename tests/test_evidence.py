@@ -10,6 +10,7 @@ from jouleroute.cli import main
 from jouleroute.files import BUNDLED
 from jouleroute.report import findings
 from jouleroute.study import inputs
+from jouleroute.tables import UpToDateRun
 from jouleroute.tables.verify import verify
 from notebooks import composed, execute
 from stored import FIRST
@@ -38,7 +39,7 @@ def test_the_first_published_run_renders_with_the_same_tables_and_says_whose_the
 ):
     run = run_study(evidence=FIRST / "published", out=tmp_path / "run")
     first = tables_in(FIRST / "published")
-    del first["frontier_winner.csv"], first["frontier_points.csv"]
+    del first["frontier_winner.csv"], first["frontier_points.csv"], first["intervals.csv"]
     assert first.items() <= tables_in(run.folder).items()
     # What those two held of the winner and of the live timings is now in `rivals`.
     then = Run(FIRST / "published").table("frontier_points").query("cost_from == 'live'")
@@ -78,7 +79,11 @@ def test_under_lab_any_notebook_opens_on_the_evidence(
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JOULEROUTE_EVIDENCE", str(FIRST / "published"))
     variables = execute("04")
-    assert variables["run"].table("intervals").equals(Run(FIRST / "published").table("intervals"))
+    assert (
+        variables["run"]
+        .table("intervals")
+        .equals(UpToDateRun(FIRST / "published").table("intervals"))
+    )
 
 
 def test_a_tolerance_can_change_and_compare_shows_what_followed(

@@ -44,7 +44,9 @@ def test_head_0_is_scikit_learns_tfidf_of_tokens_and_their_pairs(classes):
     tokens = [[place(-1, token) for token in row] for row in ids]
     pairs = [[place(*pair) for pair in pairwise(row)] for row in ids]
     assert {*chain(*tokens)}.isdisjoint(chain(*pairs))
-    counter = TfidfVectorizer(analyzer=list, sublinear_tf=True, norm=None, vocabulary=range(size))
+    counter = TfidfVectorizer(
+        analyzer=list, lowercase=False, sublinear_tf=True, norm=None, vocabulary=range(size)
+    )
     counter.fit([a + b for a, b in zip(tokens, pairs)])
     features = normalize(counter.transform(tokens) + counter.transform(pairs) / 2)
     theirs = LogisticRegression(C=10, tol=1e-8, max_iter=999).fit(features, labels)

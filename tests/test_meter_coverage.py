@@ -56,8 +56,9 @@ def test_work_on_the_cpu_is_ranked_by_time_under_a_gpus_meter(on_gpu):
     assert gain["tfidf"] == pytest.approx(
         full_seconds / known_power.SECONDS_PER_WORD_COUNT, rel=0.05
     )
-    # Embedding takes half a layer's time. The ratio of times would be 4.5 / 1.5.
-    assert gain["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.08)
+    # Embedding takes half a layer's time. The ratio of times would be 4.5 / 1.5. The counter is up
+    # to a step late, so the cut's window may take in a tenth of a second of a dearer one.
+    assert gain["cut-1"] == pytest.approx((2.5 + 5 + 15 + 25 + 35) / (2.5 + 5), rel=0.1)
     against_tfidf = {key: results.compare(key, "tfidf")["speed"] for key in ("full", "cut-1")}
     assert against_tfidf["full"] / against_tfidf["cut-1"] == pytest.approx(1 / 3, rel=0.05)
     verify(on_gpu.folder)

@@ -12,7 +12,10 @@ POLISH = "zażółć płatność została pobrana"
 FILES = {
     "own label": (["text,label", *(f"{label} {text},{label}" for text, label in ROWS)], "zebra"),
     "spills": (["label,text,", "sales,my,zebra", *(f"{b},{a}," for a, b in ROWS)], "zebra"),
-    "not UTF-8": (["text,label", *(f"{POLISH} {line}" for line in LINES)], "płatność"),
+    "not UTF-8": (
+        ["text,label", *(f"{tiny.word(n)} {POLISH} {line}" for n, line in enumerate(LINES))],
+        "płatność",
+    ),
 }
 
 

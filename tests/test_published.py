@@ -228,3 +228,13 @@ def test_on_a_phone_the_sliders_are_on_screen_with_any_readout(size, page):
         }).length"""
     for readout in page.find_elements("css selector", "#route dd"):
         assert not page.execute_script(covered, readout), readout.get_attribute("id")
+
+
+def test_the_interval_for_a_change_is_the_paired_one_which_allows_for_few_changes():
+    run = UpToDateRun(EVIDENCE)
+    printed, paired = (
+        run.table(name).set_index("point") for name in ("intervals", "paired_changes")
+    )
+    np.testing.assert_allclose(printed.change_low, paired.change_low[printed.index])
+    np.testing.assert_allclose(printed.change_high, paired.change_high[printed.index])
+    assert (printed.change_high - printed.change_low).min() > 3 / 872

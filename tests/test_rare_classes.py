@@ -50,7 +50,7 @@ def test_one_rare_tuning_row_does_not_choose_the_penalty():
 
 def test_balanced_weights_find_more_of_a_rare_class():
     train, tune, (x, y) = (blobs(3000, [0.98, 0.02], seed) for seed in (1, 2, 3))
-    plain, even = (logistic.fit(train, tune, 2, [0], balanced)[0] for balanced in (False, True))
+    plain, even = (logistic.fit(train, tune, 2, [0], weight)[0] for weight in (None, "balanced"))
     assert answers(even, x)[y == 1].mean() > answers(plain, x)[y == 1].mean() + 0.15
 
 

@@ -10,13 +10,11 @@ import tiny
 from jouleroute import EarlyExitClassifier, JouleRouteError, Run, run_study
 from jouleroute.report.advice import closing_words
 from jouleroute.study.readable import DEFAULT, MULTILINGUAL
-from notebooks import execute
+from notebooks import composed, execute
 
 ENGLISH = tiny.tickets(180)
-THAI = [
-    ("คืนเงิน" + "".join("กขคงจฉชซญด"[int(digit)] for digit in str(number)), label)
-    for number, (_, label) in enumerate(ENGLISH)
-]
+THAI_WORDS = ["".join("กขคงจฉชซญด"[int(digit)] for digit in str(n)) for n in range(len(ENGLISH))]
+THAI = [(f"{word}คืนเงิน{word}", label) for word, (_, label) in zip(THAI_WORDS, ENGLISH)]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +35,7 @@ def first_notebook(rows, **parameters):
 
 
 GERMAN = [
-    (f"Ich warte seit einer Woche auf meine Bestellung, Nummer {tiny.word(number)}", label)
+    (f"Ich warte seit einer Woche auf meine Bestellung, die Nummer ist {tiny.word(number)}", label)
     for number, (_, label) in enumerate(ENGLISH)
 ]
 
@@ -57,7 +55,7 @@ def test_the_default_gives_way_and_says_so(rows, language, capsys):
 def test_english_keeps_the_default_and_whoever_names_it_for_german_is_told():
     assert "the default for texts in English" in first_notebook(ENGLISH).manifest["reason"]
     run = first_notebook(GERMAN, model=DEFAULT)
-    assert run.settings.model == DEFAULT and "knows only English" in run.manifest["reason"]
+    assert run.settings.model.endswith(DEFAULT) and "knows only English" in run.manifest["reason"]
 
 
 def test_the_classifier_takes_the_multilingual_model_too():
@@ -89,3 +87,12 @@ def test_the_same_command_again_keeps_the_results(no_kernels):
     again = run_study(only=["01"], **asked)
     assert again.done("02") and again.facts("task") == first.facts("task")
     assert MULTILINGUAL in again.manifest["reason"] and MULTILINGUAL in closing_words(again)
+
+
+def test_the_verdict_says_that_someone_elses_classifier_may_have_seen_the_rows(no_kernels):
+    asked = {"data": tiny.write_csv("t.csv", ENGLISH), "only": ["01", "02"], "seeds": [0]}
+    theirs = tiny.save("theirs", "bert", list(tiny.TOPICS), depth=2)
+    run = run_study(model=theirs, out="a", report=False, **asked)
+    for words in (closing_words(run), " ".join(composed(run).split())):
+        assert "theirs was fine-tuned elsewhere" in words
+    assert "fine-tuned elsewhere" not in closing_words(run_study(out="b", report=False, **asked))

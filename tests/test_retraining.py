@@ -58,7 +58,7 @@ def test_no_row_of_an_earlier_training_or_its_relative_is_held_out(role, base, t
     task = task_of(tmp_path, TICKETS, **{"model": base, role: second})
     assert held_out(plain) & set(texts[:60]) and held_out(plain) & set(texts[60:120])
     assert held_out(task) == held_out(plain) - set(texts[:120])
-    assert task.hashes != plain.hashes  # so a notebook that began with the other rows stops
+    assert task.split_hash != plain.split_hash  # so a notebook that began with the other rows stops
 
 
 def test_the_record_covers_whole_models_customers_and_test_data_and_holds_no_text(base, tmp_path):

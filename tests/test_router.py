@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from jouleroute.exits.selection import Certificate
 from jouleroute.measure.experiment import Experiment
 from jouleroute.measure.latency import counting_blocks, time_queries
 from jouleroute.models import heads
+from jouleroute.routing import saved as saved_files
 from jouleroute.routing.engine import Answers, Engine
 from jouleroute.routing.guarantee import Guarantee
 
@@ -179,7 +181,7 @@ def test_what_is_not_a_list_of_texts_is_refused(saved, texts, cause):
 
 def test_a_moved_backbone_can_be_named_and_other_weights_are_refused(saved, tmp_path):
     expected = Router.load(saved)(TEXTS)
-    edit(saved, model={"name": str(tmp_path / "gone")})
+    edit(saved, model={"name": str(tmp_path / "gone"), "max_tokens": 256})
     with pytest.raises(JouleRouteError, match="--model"):
         Router.load(saved)
     assert Router.load(saved, tiny.save(tmp_path / "moved", "bert"))(TEXTS) == expected
@@ -191,8 +193,8 @@ def test_a_newer_or_damaged_router_is_refused(saved):
     (saved / "heads.safetensors").write_bytes(b"junk")
     with pytest.raises(JouleRouteError, match="heads.safetensors is missing or damaged"):
         Router.load(saved)
-    edit(saved, format=4)
-    with pytest.raises(JouleRouteError, match="format 4.*Upgrade"):
+    edit(saved, format=99)
+    with pytest.raises(JouleRouteError, match="format 99.*Upgrade"):
         Router.load(saved)
 
 
@@ -211,3 +213,17 @@ def test_route_answers_each_line_of_a_pipe_at_once_and_imports_neither_onnx_nor_
             )
         route.stdin.close()
         assert (route.stdout.read(), route.wait()) == ("", 0)
+
+
+def test_a_router_loads_whole_while_it_is_being_replaced(saved, monkeypatch):
+    router, read, calls = Router.load(saved), saved_files.file_hash, []
+
+    def replaced_meanwhile(path):
+        if not calls:
+            calls.append(path)
+            replace_heads = replace(router.heads, bias=router.heads.bias + 1)
+            Router.from_model(router.model, replace_heads, router.classes, router.gate).save(saved)
+        return read(path)
+
+    monkeypatch.setattr(saved_files, "file_hash", replaced_meanwhile)
+    np.testing.assert_array_equal(Router.load(saved).heads.bias, router.heads.bias + 1)

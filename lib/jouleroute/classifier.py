@@ -95,7 +95,7 @@ class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
         classes, rows = _rows(X, y, groups)
         class_weight = _class_weight(self.class_weight, classes)
         texts = rows.sample(readable.SAMPLE).texts
-        if settings.model == readable.DEFAULT:
+        if self.model == readable.DEFAULT:
             name, reason = readable.default_for(texts)
             if name != settings.model:
                 warnings.warn(reason, stacklevel=2)

@@ -45,12 +45,12 @@ def choose_model(run: Run, task: Task | None = None) -> None:
     settings = run.settings
     if settings.task != "own":
         return
-    if settings.model == DEFAULT and not settings.adapter:
+    if settings.model.endswith(DEFAULT) and not settings.adapter:
         texts = sample(task or inputs.load_task(settings))
         model, reason = default_for(texts)
         if run.model_named:
             require_readable(DEFAULT, _default_tokenizer(), texts)
-            model, reason = DEFAULT, named_anyway(texts)
+            model, reason = settings.model, named_anyway(texts)
         run.settings = replace(settings, model=model)
     else:
         chosen_before = str(run.manifest["reason"]).startswith(f"The model is {MULTILINGUAL},")
