@@ -217,6 +217,7 @@ def test_a_sheet_by_name(read, tmp_path):
     "text, encoding",
     [
         ("Le café était fermé, et ma commande a coûté 5 € de plus", "cp1252"),
+        ("Le café était fermé, et ma commande a coûté 5 € de plus", "mac-roman"),
         ("Proszę o zwrot pieniędzy, bo płatność została pobrana", "cp1250"),
         ("Где мой заказ, и когда вернут деньги", "cp1251"),
         ("注文した商品がまだ届いていません", "cp932"),

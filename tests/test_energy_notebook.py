@@ -10,6 +10,7 @@ import known_power
 from jouleroute import Gate, JouleRouteError, Run, replay
 from jouleroute.files import file_hash
 from jouleroute.measure.experiment import Experiment
+from jouleroute.report.advice import closing_words
 from jouleroute.study.manifest import identity
 from jouleroute.tables import costs, timings, uncertainty
 from jouleroute.tables.verify import verify
@@ -113,6 +114,13 @@ def test_a_device_that_waits_is_flagged(measure, meter):
     assert "Device not kept busy" in raised(run) and run.table("rounds").underused.all()
     assert run.table("live_savings").point.tolist() == ["full depth", "certified"]
     assert not run.holds("logs/discarded-*")
+    assert "OMP_NUM_THREADS" in closing_words(run) and "OMP_NUM_THREADS" in composed(run)
+
+
+def test_a_machine_that_is_lightly_shared_gives_no_warning_about_seconds(measure):
+    run = measure(None, QUICK | {"captures": 1, "depths": [4]}, busy=0.75)
+    assert raised(run) == {"Device not kept busy"}
+    assert "Warning" not in closing_words(run) and "failed a check" not in composed(run)
 
 
 def test_a_counter_that_disagrees_with_the_power_trace_is_flagged(measure):

@@ -180,6 +180,18 @@ def test_the_graph_has_the_promised_inputs_and_outputs(home):
     assert (about["threshold"], about["certificate"]["differed"]) == (0.6, 30)
 
 
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_the_graph_has_no_float64_which_webgpu_lacks(home, precision):
+    def types(graph):
+        yield from (tensor.data_type for tensor in graph.initializer)
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            yield from types(attribute.g) if attribute.HasField("g") else ()
+            yield attribute.i if attribute.name == "to" else attribute.t.data_type
+
+    found = set(types(onnx.load(home / precision / "model.onnx").graph))
+    assert onnx.TensorProto.FLOAT in found and onnx.TensorProto.DOUBLE not in found
+
+
 def test_no_layer_runs_on_a_row_that_has_left(home, tmp_path):
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")

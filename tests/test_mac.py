@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import known_power
-from jouleroute import JouleRouteError, Router, run_study
+import tiny
+from jouleroute import EarlyExitClassifier, JouleRouteError, Router, run_study
 from jouleroute.devices import choose_device
 from jouleroute.tables.verify import verify
 from notebooks import composed
@@ -80,6 +81,32 @@ def test_a_forked_worker_routes_on_the_cpu_under_the_certificate(heads_run, prec
     assert threshold == on_cpu.threshold < 0.69
     (warning,) = warned  # and none that it is uncertified
     assert "forked" in warning and "Using the CPU" in warning
+
+
+def test_int8_takes_the_cpu_when_the_device_is_left_to_choose(heads_run):
+    with pretend_mps():
+        assert Router.load(heads_run / "router", precision="int8").model.device == "cpu"
+        with pytest.raises(JouleRouteError, match="int8 needs the CPU"):
+            Router.load(heads_run / "router", device="mps", precision="int8")
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_a_router_pickled_on_a_mac_opens_on_a_machine_with_no_gpu(heads_run, precision):
+    with pretend_mps(), warnings.catch_warnings(action="ignore"):
+        router = Router.load(heads_run / "router", precision=precision)
+        assert router.model.device == "mps"
+        pickled = pickle.dumps(router)
+    decisions, _, warned = route(pickled)
+    assert decisions == Router.load(heads_run / "router")(TEXTS) and not warned
+
+
+def test_a_classifier_pickled_on_a_mac_opens_on_a_machine_with_no_gpu(tmp_path):
+    texts, labels = TEXTS[:30], ["a", "b"] * 15
+    with pretend_mps(), warnings.catch_warnings(action="ignore"):
+        fitted = EarlyExitClassifier(tiny.save(tmp_path, "bert")).fit(texts, labels)
+        assert fitted.router_.model.device == "mps"
+        pickled, expected = pickle.dumps(fitted), fitted.predict_proba(texts)
+    np.testing.assert_allclose(pickle.loads(pickled).predict_proba(texts), expected, atol=1e-3)
 
 
 def route_inherited():

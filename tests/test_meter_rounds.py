@@ -205,6 +205,12 @@ def test_a_slow_meters_step_sizes_the_windows(tmp_path, name, device, step):
     assert row.net_joules == pytest.approx(0.5, rel=0.06)
 
 
+@pytest.mark.parametrize("phase", [0.8, 0.87, 0.92, 0.99])
+def test_the_two_parts_of_a_batch_do_not_pass_for_a_fast_meter(tmp_path, phase):
+    with World(tmp_path, "powermetrics", step=2.1, phase=phase):
+        assert find_meter("auto", "mps")[0].interval == pytest.approx(2.1, rel=0.1)
+
+
 def test_a_meter_too_slow_for_its_trial_is_refused(tmp_path):
     with World(tmp_path, "powermetrics", step=6):
         meter, why = find_meter("auto", "mps")

@@ -42,7 +42,7 @@ def checkout(tmp_path):
     (tmp_path / "bin").mkdir()
     for name in ("run", "requirements.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path)
-    for tool in ("bash", "cat", "cksum", "dirname", "rm", "tee"):
+    for tool in ("bash", "cat", "cksum", "dirname", "ln", "rm", "tee"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
     return tmp_path
 
@@ -95,6 +95,14 @@ def test_a_failed_install_removes_a_new_venv_and_keeps_one_that_worked(checkout)
     assert run(checkout).returncode == 0
     assert run(checkout, "test", PIP_FAILS="no space left").returncode == 1
     assert run(checkout, PIP_FAILS="pip is not needed again").returncode == 0
+
+
+def test_on_a_mac_the_venv_is_moved_to_where_icloud_does_not_sync(checkout):
+    pose(checkout / "bin/python3", (3, 12), "Darwin", "arm64", "15.1")
+    assert run(checkout).returncode == 0  # a plain folder, which iCloud would sync
+    assert run(checkout, OSTYPE="darwin24").returncode == 0
+    assert (checkout / ".venv/bin/python").resolve() == checkout / "venv.nosync/bin/python"
+    assert run(checkout, OSTYPE="darwin24", PIP_FAILS="pip is not needed again").returncode == 0
 
 
 def test_the_lab_opens_on_the_published_run_unless_told_otherwise(checkout):

@@ -22,11 +22,13 @@ def forked_from_gpu() -> bool:
     return _gpu_opened_by not in (None, os.getpid())
 
 
-def choose_device(wanted: str = "auto") -> str:
-    """MPS, then CUDA, then CPU, unless one is named."""
+def choose_device(wanted: str = "auto", precision: str = "float32") -> str:
+    """MPS, then CUDA, then CPU, unless one is named. Only the CPU runs int8."""
     import torch
 
     global _gpu_opened_by
+    if wanted == "auto" and precision == "int8":
+        return "cpu"
     if forked_from_gpu():
         if wanted not in ("auto", "cpu"):
             raise JouleRouteError(FORKED)

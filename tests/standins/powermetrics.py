@@ -136,14 +136,16 @@ def main(folder: Path, arguments: list[str]) -> None:
     print(PREAMBLE, end="")
     end = source.start
     before, _ = source.at(end)
-    published = end
+    step = settings["step"] or 0
+    published, held_back = end - settings["phase"] * step, 0
     for count, elapsed in enumerate(durations(options.i / 1000, random.Random(0)), 1):
         end += elapsed
         joules, pressure = source.at(end)
-        if end - published < (settings["step"] or 0):
-            joules = before
-        else:
-            published = end
+        if end - published < step:
+            joules, held_back = before + held_back, 0
+        elif step:  # a batch arrives in two parts, which fall in neighbouring samples
+            published, held_back = end, 0.3 * (joules - before)
+            joules -= held_back
         body = sections((joules - before) / elapsed, pressure * ("thermal" in samplers), chip)
         print(text_sample(end, elapsed, body), end="", flush=options.b in (0, 1))
         before = joules

@@ -37,6 +37,7 @@ class World:
         sudo_relays=True,
         chip="apple",
         step=None,
+        phase=0,
         zones=LAPTOP,
     ):
         self.folder = Path(folder).absolute()
@@ -60,7 +61,8 @@ class World:
         self._powercap.show(self.joules)
         rules = {"password": password, "ticket_seconds": ticket_seconds, "relays": sudo_relays}
         self._add_program("sudo", rules)
-        self._add_program("powermetrics", {"watts": idle_watts, "chip": chip, "step": step})
+        batches = {"step": step, "phase": phase}  # the share of a step that has passed at the start
+        self._add_program("powermetrics", {"watts": idle_watts, "chip": chip, **batches})
 
     def _add_program(self, name, settings):
         (self.folder / f"{name}.json").write_text(json.dumps(settings))

@@ -33,10 +33,12 @@ class Model:
     fingerprint: str
     device: str
     arithmetic: str
+    asked_device: str = "auto"  # what `device` was chosen from, and what another machine is asked
 
 
 def load_model(spec: ModelSpec, device: str = "auto", precision: str = "float32") -> Model:
-    device = choose_device(device)
+    asked = device
+    device = choose_device(asked, precision)
     arithmetic = linear.arithmetic(precision, device)
     source = sources.inspect(spec)
     if source.spec.revision:  # on the Hub, where its weights may yet tell more than its settings
@@ -54,7 +56,7 @@ def load_model(spec: ModelSpec, device: str = "auto", precision: str = "float32"
             backbone = Decoder(model, tokenizer, source.max_tokens, join, spec.prompt)
         else:
             backbone = Encoder(model, tokenizer, source.max_tokens, join)
-    return Model(source, backbone, fingerprint, device, arithmetic)
+    return Model(source, backbone, fingerprint, device, arithmetic, asked)
 
 
 def has_fingerprint(model: Model, fingerprint: str) -> bool:

@@ -84,7 +84,8 @@ class Decoder:
             if whole.isascii():
                 self._undecoded = data[len(whole) :]
                 return whole.decode()
-            era = chardet.EncodingEra.MODERN_WEB
+            # Excel for Mac still saves its plain CSV in the Mac's old code pages.
+            era = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_MAC
             found = chardet.detect(whole, encoding_era=era, max_bytes=len(whole))["encoding"]
             if not found:
                 raise JouleRouteError(f"It is not text, or its encoding is unclear. {ADVICE}")

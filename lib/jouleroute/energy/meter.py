@@ -43,13 +43,26 @@ class PowerLog:
         return float(self.energy.sum())
 
     @property
-    def step(self) -> float | None:
-        """The usual seconds between fresh readings, or None if the log holds fewer than two.
+    def fresh(self) -> np.ndarray:
+        """The samples that bring a fresh reading, by their positions.
 
         Some chips publish energy in batches, and read zero in the samples between them.
         """
-        moved = self.edges[1:][(self.energy if self.cpu_watts is None else self.cpu_watts) > 0]
-        return float(np.median(np.diff(moved))) if len(moved) > 1 else None
+        return np.flatnonzero((self.energy if self.cpu_watts is None else self.cpu_watts) > 0)
+
+    @property
+    def step(self) -> float | None:
+        """The usual seconds between fresh readings, or None if the log is too short to tell."""
+        fresh = self.fresh
+        if len(fresh) < 2:
+            return None
+        # A batch can arrive in two parts. Weighing each wait by its length keeps the moment
+        # between the parts from passing for the step.
+        waits = np.diff(self.edges[fresh + 1])
+        step = float(np.quantile(waits, 0.5, weights=waits, method="inverted_cdf"))
+        silent_before = self.edges[fresh[0]] - self.edges[0]
+        silent_after = self.edges[-1] - self.edges[fresh[-1] + 1]
+        return step if max(silent_before, silent_after) <= 2 * step else None
 
     def joules_between(self, start: float, end: float) -> float:
         """Energy from `start` to `end`, in Unix seconds. Samples at the edges count pro rata."""

@@ -61,7 +61,8 @@ def read_log(path: Path) -> PowerLog:
 
 
 # Seconds. The long one is for a chip that publishes its energy only every few seconds.
-SHORT_TRIAL, LONG_TRIAL = 0.3, 8.0
+SHORT_TRIAL, LONG_TRIAL = 0.5, 8.0
+FEWEST_READINGS = 3  # in the short trial, since two may be the parts of one batch
 
 
 def find_meter(wanted: str, device: str) -> tuple[Meter | None, str]:
@@ -143,7 +144,7 @@ def _try_out(meter: Meter) -> Meter:
     log = None
     with suppress(NoEnergy):
         log = _trial(meter, SHORT_TRIAL)
-    if not (log and log.step):
+    if not (log and log.step and len(log.fresh) >= FEWEST_READINGS):
         log = _trial(meter, LONG_TRIAL)
     if meter.check:
         meter.check(log)

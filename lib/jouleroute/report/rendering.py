@@ -18,7 +18,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
 from jouleroute.report import claims, comparisons, display, findings, fonts, links, names, quarto
-from jouleroute.report.advice import Advice
+from jouleroute.report.advice import Advice, measurement_flags
 from jouleroute.report.commands import Commands
 from jouleroute.report.exhibits import PAGE, Notebooks, executed, exhibits, notebooks_page
 from jouleroute.report.slider import slider_data
@@ -128,6 +128,7 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         "task": run.facts("task"),
         "models": run.manifest["models"],
         "metric": display.metric(run),
+        "flagged": measurement_flags(run),
         "unit": costs.cost_unit(run) if run.done("03") else None,
         "found": findings.of(run),
         "table": table,

@@ -79,8 +79,9 @@ class ModelEngine(Engine):
         return spec
 
     def __reduce__(self) -> tuple[Any, ...]:
-        model, precision = self.model, self.arithmetic.partition("-")[0]
-        named = (model.source.spec, model.fingerprint, model.device, precision)
+        model = self.model
+        precision = self.arithmetic.partition("-")[0]
+        named = (model.source.spec, model.fingerprint, model.asked_device, precision)
         return pickled_as(_reopen, type(self), *named, self.heads, *self.options)
 
 
@@ -215,7 +216,7 @@ def open_model(spec: ModelSpec, fingerprint: str | None, device: str, precision:
             f"This router's backbone is no longer in {spec.name}. Say where it is, with "
             "--model FOLDER or Router.load(..., model=FOLDER)."
         )
-    with _exclusive(device := choose_device(device)):
+    with _exclusive(choose_device(device, precision)):
         model = load_model(spec, device, precision)
     if fingerprint is None or not has_fingerprint(model, fingerprint):
         raise JouleRouteError(
@@ -238,7 +239,9 @@ def _reopen(
         torch.set_num_threads(threads)
     if device != "cpu" and forked_from_gpu():
         # An error while unpickling would hang a pool. `auto` warns, and takes the CPU.
-        device, precision = "auto", "float32"
+        device = choose_device("auto")
+    if precision == "float16" and choose_device(device) == "cpu":
+        precision = "float32"
     return kind(open_model(spec, fingerprint, device, precision), *arguments)
 
 

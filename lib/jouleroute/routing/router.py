@@ -294,7 +294,8 @@ class Router:
         if model.arithmetic == "float32" and device in (None, model.device):
             return self
         named = (model.source.spec, model.fingerprint)
-        twin, exact = copy(self), live.open_model(*named, device or model.device, "float32")
+        asked = model.asked_device if model.device != "cpu" else "cpu"
+        twin, exact = copy(self), live.open_model(*named, device or asked, "float32")
         twin.engine = live.LiveEngine(exact, heads, None)
         twin._move_threshold(model.arithmetic)
         return twin
@@ -333,7 +334,7 @@ class Router:
         if guarantee and guarantee.original:
             from jouleroute.routing import live
 
-            device = self.model.device if self.model else "cpu"
+            device = self.model.asked_device if self.model else "cpu"
             return Router.from_model(*live.load_original(guarantee.original, device), self.classes)
         if isinstance(self.engine, ExportEngine):
             source = self.engine.source()
@@ -367,7 +368,7 @@ class Router:
         ours, theirs = (saved.read(place).model for place in (self.folder, folder))
         now = self.model.source.spec.name
         moved = ours and theirs and ours.name == theirs.name != now
-        return Router.load(folder, now if moved else None, device=self.model.device)
+        return Router.load(folder, now if moved else None, device=self.model.asked_device)
 
     # Exporting and auditing
 

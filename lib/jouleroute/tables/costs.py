@@ -35,6 +35,7 @@ SENSOR_CHECK = "Counter against power"
 # What notebook 03 measures, then notebook 06 and the benchmark.
 _OWN_MEASUREMENTS = ("depths", "live", "discarded")
 _LATER_MEASUREMENTS = ("rivals", "graphs", "modules")
+BUSY_CHECK = "Device not kept busy"
 _FLAG_COLUMNS = ["check", "raised", "detail"]
 Check = tuple[bool | None, str]  # whether it is raised, if it could be made, and the detail
 
@@ -233,7 +234,7 @@ def flags(run: Run) -> pd.DataFrame:
     """Signs of a faulty measurement. `raised` is empty where the check could not be made."""
     checks = {"Saving above the layer saving": _excess_saving(run), **_meter_checks(run)}
     if "cpu_seconds" in run.measurement("live")["captures"][0]["windows"][0]:
-        checks["Device not kept busy"] = _underused(rounds(run).dropna(subset="busy"))
+        checks[BUSY_CHECK] = _underused(rounds(run).dropna(subset="busy"))
     if compared := _sensors(run, _OWN_MEASUREMENTS):
         checks[SENSOR_CHECK] = compared
     return pd.DataFrame([(name, *check) for name, check in checks.items()], columns=_FLAG_COLUMNS)
