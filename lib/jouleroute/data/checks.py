@@ -14,7 +14,8 @@ from jouleroute.data.table import Table, as_text, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import QuotingWarning, Text, identity
 
-_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|\S+")  # Thai, Japanese and Chinese use no spaces.
+_UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Japanese and Chinese put no space between words
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 _MARKUP = re.compile(r"(?is)<(style|script)\b[^<]*+|<[a-z/!?][^<>]*+>")
 _TAG = re.compile(r"__\w+__\S+|[^\W\d]+:\w+|\[\w+\]|^\d+(?=\t)")
 
