@@ -8,9 +8,9 @@ from papermill.engines import papermill_engines
 
 import tiny
 from jouleroute import JouleRouteError, network
-from jouleroute.data import benchmarks
 from jouleroute.files import cache_folder
 from jouleroute.report import quarto
+from jouleroute.study import benchmarks
 from kernelless import Kernelless
 from notebooks import execute
 

@@ -1,7 +1,7 @@
 """Read and split a user's data as a run does, without a model or settings."""
 
-from jouleroute.data import own, usable
-from jouleroute.data.columns import Wanted
+from jouleroute.userdata import own, usable
+from jouleroute.userdata.columns import Wanted
 
 
 def load(

@@ -13,8 +13,8 @@ import pytest
 
 import tiny
 from jouleroute.cli import main
-from jouleroute.data import outgoing
 from jouleroute.routing.answering import Answering
+from jouleroute.userdata import outgoing
 from stored import STORED
 
 HEADER = [" id ", "text", "layer", "layer_2", "Note "]

@@ -41,6 +41,7 @@ def test_the_notebooks_own_contenders_answer_as_they_did_there_and_get_their_jou
         bench.benchmark(heads_run, 2)
     for old, new in EDITS.items():
         edit(monkeypatch, old, new)
+    execute("06a", run_dir=heads_run)
     execute("06", run_dir=heads_run, rival=rival)
     rivals = Run(heads_run).table("rivals").set_index("key")
     in_float32 = ["router", "full", "best", "cascade", "cut-3", "rival", "tfidf"]
@@ -49,7 +50,7 @@ def test_the_notebooks_own_contenders_answer_as_they_did_there_and_get_their_jou
 
     # A process for each contender would take minutes. The last tests here measure real ones.
     monkeypatch.setattr(runtimes, "footprint", lambda *_: {"load_seconds": 1, "peak_memory_gb": 1})
-    monkeypatch.setattr("jouleroute.measure.timing.REST_SECONDS", 0)
+    monkeypatch.setattr("jouleroute.measure.turns.REST_SECONDS", 0)
     monkeypatch.setattr(probes, "TRIES", 1)
     find, time_all = bench.meters.find_meter, bench.time_all
     monkeypatch.setattr(bench.meters, "find_meter", lambda _, device: find("auto", device))

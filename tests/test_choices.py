@@ -7,7 +7,7 @@ import tiny
 from editing import edit
 from jouleroute import JouleRouteError, Router, Run
 from jouleroute.data.task import Rows
-from jouleroute.measure.experiment import Experiment
+from jouleroute.measure import experiments
 from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.tables import costs
@@ -27,7 +27,7 @@ def test_an_edited_grid_and_schedule_give_the_router(heads_run, monkeypatch):
     assert Router.load(heads_run / "router").threshold == 0.0123
     # After a few steps, the first head is still close to a coin toss.
     assert run.outputs("report").entropy[..., 0].mean() > before[..., 0].mean()
-    assert Experiment.reopen(run).schedule.epochs == 1
+    assert experiments.reopen(run).recipe.schedule.epochs == 1
     verify(heads_run)
 
 

@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -13,10 +15,12 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils import estimator_checks
 
 import tiny
-from jouleroute import EarlyExitClassifier, JouleRouteError, Router
+from jouleroute import EarlyExitClassifier, JouleRouteError, Router, classifier
 from jouleroute.data.task import Rows
 from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee, joint
+from notebooks import execute
+from rings import ring_of
 
 TEXTS, LABELS = map(list, zip(*tiny.tickets(500)))
 
@@ -176,3 +180,27 @@ def test_rows_that_the_model_was_trained_on_never_certify(blank, tmp_path):
     trainee.save(tmp_path / "trained", with_heads=False)
     with pytest.warns(UserWarning, match=r"Running at full depth.* there are \d\."):
         clone(blank).set_params(model=str(tmp_path / "trained")).fit(TEXTS, LABELS)
+
+
+def test_it_gives_notebook_02s_router_from_the_same_splits(blank, tmp_path, monkeypatch):
+    data = tiny.write_csv(tmp_path / "tickets.csv", zip(TEXTS, LABELS))
+    execute("01", data=data, model=blank.model, run_dir=tmp_path / "run")
+    work = execute("02", run_dir=tmp_path / "run", tolerance=0.1, seeds=[0])["work"]
+    monkeypatch.setattr(classifier, "_splits", lambda *_: work.task.splits)
+    ours, theirs = clone(blank).fit(TEXTS, LABELS).router_, Router.load(tmp_path / "run/router")
+    assert ours.gate == theirs.gate and ours.gate.threshold > 0
+    assert ours.guarantee == theirs.guarantee
+    for mine, other in zip(ours.answers(TEXTS), theirs.answers(TEXTS)):
+        np.testing.assert_array_equal(mine, other)
+
+
+def test_fitting_and_predicting_import_nothing_of_the_study(blank):
+    code = f"""
+import sys
+from jouleroute import EarlyExitClassifier
+EarlyExitClassifier({blank.model!r}, 0.2).fit({TEXTS[:150]}, {LABELS[:150]}).predict(["a"])
+print(*(name.split(".")[1] for name in sys.modules if name.startswith("jouleroute.")))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    imported = set(done.stdout.split())
+    assert "fitting" in imported and {ring_of(name) for name in imported} == {"method", "product"}

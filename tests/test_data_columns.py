@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 from jouleroute.cli import main
-from jouleroute.data import usable
-from jouleroute.data.columns import Wanted
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import usable
+from jouleroute.userdata.columns import Wanted
 from own_data import load
 from tiny import word
 

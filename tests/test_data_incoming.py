@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 
-from jouleroute.data import incoming
-from jouleroute.data.columns import Wanted
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import clean, identity
+from jouleroute.userdata import incoming
+from jouleroute.userdata.columns import Wanted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 TEXTS = ["where is it, then?", "", "text", "café noir", "where is it, then?", "NA"]

@@ -5,9 +5,9 @@ from collections import Counter
 import pandas as pd
 import pytest
 
-from jouleroute.data import usable
-from jouleroute.data.columns import Wanted
-from jouleroute.data.labels import match_model, own_classes
+from jouleroute.userdata import usable
+from jouleroute.userdata.columns import Wanted
+from jouleroute.userdata.labels import match_model, own_classes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FEES = Counter({"Late fee": 1, "late-fee": 2, "late_fee": 5, "refund": 3})

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jouleroute.data import formats, limits, workbook
-from jouleroute.data.columns import Wanted
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import formats, limits, workbook
+from jouleroute.userdata.columns import Wanted
 
 
 def read(data, name):

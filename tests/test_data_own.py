@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from jouleroute.data.own import describe
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata.own import describe
 from own_data import load
 from tiny import word
 

@@ -13,8 +13,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jouleroute.data import limits
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import limits
 from own_data import load
 from tiny import word
 

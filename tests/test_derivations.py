@@ -14,7 +14,8 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
 from jouleroute.energy.meter import PowerLog
-from jouleroute.measure.experiment import Experiment
+from jouleroute.fitting.experiment import Experiment
+from jouleroute.fitting.training import class_weights, usual_loss
 from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee, cross_entropies
 from jouleroute.models.heads import Schedule
@@ -88,9 +89,9 @@ def test_the_notebooks_loss_is_the_one_written_out_and_the_one_that_rivals_get(w
         drift = (logits[:, -1] - teacher).var(-1, correction=0).mean()
         expected = -(teacher.softmax(-1)[:, None] * logs).sum(-1).mean() + drift / 2
     (cell,) = (c for c in code_cells("01b") if "def from_labels" in "".join(c["source"]))
-    names = {"cross_entropies": cross_entropies, "class_weights": work.class_weights()}
+    names = {"cross_entropies": cross_entropies, "weights": class_weights(work)}
     exec("".join(cell["source"]), names := names | {"run": SimpleNamespace(measuring=False)})
-    rivals = work.targets_and_loss()[1] if labelled else training.distilled
+    rivals = usual_loss(work) if labelled else training.distilled
     for loss in (names["from_labels" if labelled else "from_teacher"], rivals):
         value = loss(logits, classes if labelled else teacher, 0, 0.0)
         assert value.item() == pytest.approx(float(expected), rel=1e-5)

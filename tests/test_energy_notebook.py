@@ -9,9 +9,9 @@ import pytest
 import known_power
 from jouleroute import Gate, JouleRouteError, Run, replay
 from jouleroute.files import file_hash
-from jouleroute.measure.experiment import Experiment
+from jouleroute.measure import experiments
 from jouleroute.report.advice import closing_words
-from jouleroute.study.manifest import identity
+from jouleroute.study.stages import identity
 from jouleroute.tables import costs, timings, uncertainty
 from jouleroute.tables.verify import verify
 from notebooks import composed, execute
@@ -137,7 +137,7 @@ def test_evidence_gives_the_same_tables_and_credits_no_untimed_threshold(
     measure, tmp_path, monkeypatch
 ):
     run = measure("rapl")
-    monkeypatch.delattr(Experiment, "reopen")
+    monkeypatch.delattr(experiments, "reopen")
     execute("03", evidence=run.folder, run_dir=tmp_path / "same")
     written = [Run(f).manifest["stages"]["03"]["files"] for f in (run.folder, tmp_path / "same")]
     assert written[0] == written[1]

@@ -13,7 +13,7 @@ from jouleroute.report import claims, findings
 from jouleroute.report import display as show
 from jouleroute.report.verdicts import Estimate, Finding, above, below
 from jouleroute.study.settings import Settings
-from jouleroute.tables import comparisons, costs
+from jouleroute.tables import comparisons, costs, frontier
 from jouleroute.tables.contenders import Contender
 from recorded import outputs
 
@@ -105,9 +105,11 @@ def compared(key, own):
         key: own.get("seconds", [1] * 3),
     }
     errors = dict.fromkeys(kinds, (0, 50)) | {key: own.get("wrong", (0, 50))}
+    cuts = {"cut-1": 1, "cut-2": 2}
     facts = {"measurement": "rivals", "choice": {"recommended": ["full"]}}
     facts["contenders"] = [
-        Contender(k, "One name", "any", kinds[k], outputs=k).to_json() for k in kinds
+        Contender(k, "One name", "any", kinds[k], outputs=k, cut=cuts.get(k)).to_json()
+        for k in kinds
     ]
     window = {"examples": 1, "start": 0, "end": 1, "first": 0}
     windows = [
@@ -215,6 +217,7 @@ CASES = {
 @pytest.mark.parametrize("name", findings.QUESTIONS)
 def test_a_finding_has_all_three_verdicts_and_none_without_its_evidence(name, monkeypatch):
     monkeypatch.setattr(costs, "cost_unit", lambda run: run.unit)
+    monkeypatch.setattr(frontier, "certified", lambda run, key: run.table("frontier_tolerances"))
     (_, find), (stage, cases) = findings.QUESTIONS[name], CASES[name]
     assert [find(stage(case)).verdict for case in cases] == ["yes", "no", "cannot tell"]
     assert find(SimpleNamespace(done=lambda stage: False)) is None

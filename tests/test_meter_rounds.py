@@ -13,7 +13,7 @@ from jouleroute.energy.meters import find_meter
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.stats import paired_ratio
 from jouleroute.measure import timing, workloads
-from jouleroute.measure.timing import Turns
+from jouleroute.measure.turns import Pace, Turns
 from jouleroute.study import upgrade
 from jouleroute.study.settings import Settings
 from jouleroute.tables import timings
@@ -75,7 +75,9 @@ def test_rounds_find_a_ratio_that_one_long_window_each_misses(tmp_path):
                 return task(world, seconds * 2 ** (world.seconds / 10))()
 
             turns = Turns({"slow": partial(work, 0.02), "fast": partial(work, 0.01)}, "cpu")
-            run = stored(tmp_path, {"log": None, "windows": turns.rounds(8, shortest)})
+            run = stored(
+                tmp_path, {"log": None, "windows": turns.take(Pace(window=shortest, seconds=8))}
+            )
             assert world.seconds == pytest.approx(8, rel=0.05)
         return timings.ratios(run, "any", "slow").set_index("workload").loc["fast"]
 
@@ -110,8 +112,7 @@ def test_timing_logs_of_both_formats_are_read(tmp_path):
     assert sorted(timed) == [0, 0, 1, 1, 3, 3, 4, 4]
     assert timings.rows_run(new, "any", "a", outputs).tolist() == [1, 4, 0]
     assert timings.read_rounds(new, "any").busy.tolist() == [1, 0.25, 1, 1]
-    elsewhere = stored(tmp_path, second, in_process=False)
-    assert all(timings.read_rounds(run, "any").busy.isna().all() for run in (old, elsewhere))
+    assert timings.read_rounds(old, "any").busy.isna().all()
 
 
 def test_waiting_uses_none_of_the_real_cpu_clock():

@@ -9,9 +9,9 @@ import pytest
 import tiny
 from jouleroute import JouleRouteError
 from jouleroute.cli import main
-from jouleroute.data import incoming, usable
-from jouleroute.data.columns import Wanted
 from jouleroute.data.splitting import groups_of
+from jouleroute.userdata import incoming, usable
+from jouleroute.userdata.columns import Wanted
 from own_data import load
 
 TEXTS = [f"about case {tiny.word(number)}" for number in range(60)]

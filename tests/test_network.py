@@ -14,8 +14,8 @@ from huggingface_hub import constants
 from jouleroute import JouleRouteError, doctor, network
 from jouleroute.backbones import sources
 from jouleroute.cli import main
-from jouleroute.data import benchmarks
 from jouleroute.report import quarto
+from jouleroute.study import benchmarks
 from standins import World
 
 CONTENT = b'{"model_type": "bert"}'

@@ -18,7 +18,7 @@ from stored import STORED
 TEXTS = (STORED / "texts.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize(("version", "checked"), [("v1", (62, 22)), ("v2", (115, 34))])
+@pytest.mark.parametrize(("version", "checked"), [("v1", (62, 22)), ("v2", (115, 32))])
 def test_a_published_run_verifies(version, checked):
     assert verify(STORED / version / "published") == checked
 

@@ -8,12 +8,12 @@ from selenium.webdriver.support.wait import WebDriverWait
 import browser
 from editing import edit
 from jouleroute import Run
-from jouleroute.data.suite import SOURCES
 from jouleroute.files import BUNDLED
 from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.report.comparisons import steps
 from jouleroute.study.suite import departures
+from jouleroute.study.suite_tasks import SOURCES
 from jouleroute.tables import UpToDateRun, comparisons, contenders
 from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
@@ -124,9 +124,10 @@ def test_the_quoted_figures_are_the_evidences(page, figures):
 def test_notebook_06_takes_another_gate_and_rule(tmp_path, monkeypatch):
     edit(monkeypatch, '"patience"]', '"confidence"]')
     edit(monkeypatch, "WORTH_CHANGING = 0.8", "WORTH_CHANGING = 0.1")
-    variables = execute("06", evidence=EVIDENCE, run_dir=tmp_path)
+    variables = execute("06a", evidence=EVIDENCE, run_dir=tmp_path)
     assert set(variables["curves"].kind) == {"entropy", "agreement", "confidence"}
     assert "confidence" in set(variables["candidates"].kind)
+    variables = execute("06", evidence=EVIDENCE, run_dir=tmp_path)
     # Unedited, the rule takes the narrow router, at 0.12 of the BERT router's arithmetic.
     edited, published = (Run(folder).table("rivals") for folder in (tmp_path, EVIDENCE))
     assert published.key[published.pop("recommended")].tolist() == ["narrow"]

@@ -8,8 +8,8 @@ import transformers
 
 import tiny
 from jouleroute import EarlyExitClassifier, JouleRouteError, Run, run_study
+from jouleroute.fitting.readable import DEFAULT, MULTILINGUAL
 from jouleroute.report.advice import closing_words
-from jouleroute.study.readable import DEFAULT, MULTILINGUAL
 from notebooks import composed, execute
 
 ENGLISH = tiny.tickets(180)

@@ -16,16 +16,15 @@ from editing import edit
 from jouleroute import JouleRouteError, Router, Run, network
 from jouleroute.backbones import sources
 from jouleroute.backbones.loading import load_model
-from jouleroute.data import benchmarks
 from jouleroute.files import BUNDLED
-from jouleroute.measure import shaping
+from jouleroute.fitting import shaping
 from jouleroute.measure.probes import decoder_extraction
 from jouleroute.models import features, training
 from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.models.lexical import Lexical
 from jouleroute.report import claims
-from jouleroute.study import settings
+from jouleroute.study import benchmarks, settings
 from jouleroute.study.stages import applicable
 from jouleroute.text import identity
 from notebooks import composed, execute

@@ -9,9 +9,9 @@ from transformers import AutoModel
 import tiny
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
-from jouleroute.data import benchmarks
 from jouleroute.data.task import Rows, Task
 from jouleroute.models.heads import Heads, uncached_logits
+from jouleroute.study import benchmarks
 from notebooks import execute
 
 CLASSES = ["negative", "positive"]

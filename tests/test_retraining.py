@@ -7,13 +7,14 @@ import pytest
 
 import tiny
 from jouleroute import JouleRouteError, Router, Run, pipeline, run_study
-from jouleroute.backbones.sources import ModelSpec, Source
+from jouleroute.backbones.loading import load_model
+from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data import splitting
 from jouleroute.data.task import Rows
 from jouleroute.files import read_json, write_json
+from jouleroute.measure.experiments import describe
 from jouleroute.models import adapters, training
 from jouleroute.models.adapters import Recipe, Trainee, joint
-from jouleroute.models.trained_on import KEY, TrainedOn
 from jouleroute.study import inputs, settings
 from jouleroute.study.run import open_run
 from jouleroute.tables.verify import verify
@@ -79,26 +80,13 @@ def test_the_record_covers_whole_models_customers_and_test_data_and_holds_no_tex
         task_of(tmp_path, TICKETS, model=model, test_data=tiny.write_csv(tmp_path / "t", test[:-1]))
 
 
-def test_a_model_of_ours_with_no_record_is_refused_and_so_is_one_built_on_it(base, tmp_path):
-    old = train(base, ["some text"], tmp_path / "old")
-    names = {"id2label": read_json(Path(old, "config.json"))["id2label"]}
-    write_json(Path(old, "config.json"), names)
-    later = train(old, ["other text"], tmp_path / "later")
-    for changes in ({"model": old}, {"model": base, "rival": old}, {"model": later}):
-        with pytest.raises(JouleRouteError, match=f"no record.*--model {base} --train"):
-            task_of(tmp_path, TICKETS, **changes)
-
-    write_json(Path(old, "config.json"), names | {KEY: {}})  # as the message says
-    assert task_of(tmp_path, TICKETS, model=old)
-    Trainee(base, ["a", "b"], RECIPE).peft.save_pretrained(tmp_path / "theirs")
-    write_json(tmp_path / "theirs" / "config.json", names)
-    assert task_of(tmp_path, TICKETS, model=str(tmp_path / "theirs"))
-
-
-@pytest.mark.parametrize("name", ["trained", "trained/cut-1", "router/adapter"])
-def test_what_the_release_trained_is_known_to_have_no_record(name):
-    adapter = Path(__file__).parent / "stored/v2/trained-run" / name
-    assert not TrainedOn.model(Source(ModelSpec("base"), {}, adapter, None)).complete
+@pytest.mark.parametrize("recorded", [True, False])
+def test_an_adapter_with_no_record_counts_as_someone_elses(base, tmp_path, recorded):
+    adapter = train(base, ["some text"], tmp_path / "adapter")
+    if not recorded:
+        config = read_json(Path(adapter, "config.json"))
+        write_json(Path(adapter, "config.json"), {"id2label": config["id2label"]})
+    assert describe(load_model(ModelSpec(adapter), "cpu"))["fine_tuned_elsewhere"] != recorded
 
 
 def test_add_a_class_and_train_on_month_after_month(base, tmp_path, monkeypatch, no_kernels):

@@ -17,7 +17,7 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
 from jouleroute.exits.selection import Certificate
-from jouleroute.measure.experiment import Experiment
+from jouleroute.fitting.experiment import Experiment
 from jouleroute.measure.latency import counting_blocks, time_queries
 from jouleroute.models import heads
 from jouleroute.routing import saved as saved_files
@@ -36,7 +36,7 @@ def fitted(folder, kind="bert", prompt=None):
     work = Experiment.build(
         TASK, load_model(ModelSpec(tiny.save(folder, kind), prompt=prompt), "cpu")
     )
-    return work, work.fit("mean", [0], calibrate=False)[0]
+    return work, replace(work, recipe=replace(work.recipe, calibrate=False)).fit("mean")[0]
 
 
 @pytest.fixture(scope="module", params=[("bert", None), ("qwen2", tiny.PROMPT)], ids=str)

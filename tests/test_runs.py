@@ -15,9 +15,8 @@ from jouleroute import JouleRouteError, Router, Run, network, run_study
 from jouleroute.cli import main
 from jouleroute.files import BUNDLED, file_hash
 from jouleroute.study import inputs, settings
-from jouleroute.study.manifest import identity
 from jouleroute.study.run import REPORT_FILES
-from jouleroute.study.stages import NOTEBOOKS
+from jouleroute.study.stages import NOTEBOOKS, identity
 from jouleroute.tables.verify import verify
 from notebooks import code_cells, execute
 
@@ -116,7 +115,7 @@ def test_notebooks_are_committed_without_outputs():
     notebooks = [
         path for path in (BUNDLED / "notebooks").rglob("*.ipynb") if "checkpoint" not in path.name
     ]
-    assert len(notebooks) == 13
+    assert len(notebooks) == 14
     assert not [path for path in notebooks if '"output_type"' in path.read_text()]
 
 

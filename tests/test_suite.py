@@ -12,12 +12,12 @@ from scipy.optimize import linprog
 import tiny
 from jouleroute import JouleRouteError, Router, Run, run_study
 from jouleroute.cli import main
-from jouleroute.data import suite as tasks
 from jouleroute.data.task import Rows
 from jouleroute.energy.meters import find_meter
 from jouleroute.measure import runtimes, timing
 from jouleroute.measure.timing import Timer
 from jouleroute.study import suite as planning
+from jouleroute.study import suite_tasks as tasks
 from jouleroute.tables import suite
 from jouleroute.tables.verify import verify
 from kernelless import Kernelless
@@ -110,7 +110,7 @@ def tiny_suite(tmp_path_factory):
         patch.setitem(papermill_engines._engines, None, Kernelless)
         batch = {"chunk_tokens": 256, "examples_per_second": {256: 1.0}}
         patch.setattr(Timer, "saturate", lambda *_: batch)
-        patch.setattr(timing, "REST_SECONDS", 0)
+        patch.setattr("jouleroute.measure.turns.REST_SECONDS", 0)
         patch.setattr(timing, "LATENCY_TEXTS", 5)
         patch.setattr(timing, "in_fresh_process", killed)
         with pytest.raises(JouleRouteError, match="killed"):

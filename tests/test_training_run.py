@@ -16,7 +16,7 @@ from jouleroute import JouleRouteError, Router
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows
-from jouleroute.measure.experiment import Experiment
+from jouleroute.measure import experiments
 from jouleroute.measure.timing import Timer
 from jouleroute.models import training
 from jouleroute.models.adapters import Trainee, joint
@@ -71,7 +71,7 @@ def trained(tmp_path_factory, classifier):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainee, "fit", spy)
         edit(patch, "worth=0.97", "worth=0")  # or head 0 would answer nearly every text
-        stages = ("01", "01b", "02", "03", "06")
+        stages = ("01", "01b", "02", "03", "06a", "06")
         run = study(
             folder, stages, data=data, model=model, rival=classifier, train=True, train_passes=15
         )
@@ -80,7 +80,7 @@ def trained(tmp_path_factory, classifier):
 
 def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained):
     run, seen = trained
-    assert seen == set(Experiment.reopen(run).task.splits["train"].texts)
+    assert seen == set(experiments.reopen(run).task.splits["train"].texts)
     table = run.table("rivals").set_index("key")
     assert table.accuracy["router"] > table.accuracy["untrained"]
     pair = run.table("duels").set_index("question").loc["training"]
@@ -90,7 +90,7 @@ def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained
 
 def test_every_saved_router_answers_as_its_row_says_after_a_move(trained, tmp_path):
     run, _ = trained
-    report = Experiment.reopen(run).task.splits["report"]
+    report = experiments.reopen(run).task.splits["report"]
     saved = run.table("rivals").query("arithmetic == 'float32'").dropna(subset="folder")
     assert saved.recommended.sum() == 1
     for row in saved.itertuples():
@@ -114,7 +114,7 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
 def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained, tmp_path):
     run, _ = trained
     assert run.table("rivals").query("recommended").key.item() == "tfidf"
-    texts = Experiment.reopen(run).task.splits["certify"].texts
+    texts = experiments.reopen(run).task.splits["certify"].texts
     rival, router = (Router.load(run.folder / name) for name in ("router-recommended", "router"))
     differed = sum(a.label != b.label for a, b in zip(rival(texts), router(texts, 0)))
     assert rival.guarantee.certificates["float32"].disagreements == [differed]
@@ -129,7 +129,7 @@ def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained
 
 def test_no_saved_rival_is_counted_against_itself(trained):
     run, _ = trained
-    texts = Experiment.reopen(run).task.splits["certify"].texts
+    texts = experiments.reopen(run).task.splits["certify"].texts
     expected, differing = Router.load(run.folder / "router")(texts, 0), []
     for folder in (run.folder / "rivals").iterdir():
         rival = Router.load(folder)
@@ -142,7 +142,7 @@ def test_no_saved_rival_is_counted_against_itself(trained):
 
 def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
     run, _ = trained
-    plain = Experiment.untrained(run)
+    plain = experiments.untrained(run)
     train, report = (
         (normalize(plain.features[s].layer("mean", tiny.DEPTH)), plain.task.splits[s].labels)
         for s in ("train", "report")
@@ -164,7 +164,7 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
         training, "default_recipe", lambda *a: replace(recipe(*a), learning_rate=0.03)
     )
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
-    stages = ("01", "01b", "02", "03", "06")
+    stages = ("01", "01b", "02", "03", "06a", "06")
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
     router = Router.load(run.folder / "router")
     assert router.model.fingerprint == run.facts("task")["fingerprint"]
@@ -189,7 +189,10 @@ def test_labels_that_the_texts_do_not_explain_get_no_recommendation(tmp_path):
     labels = np.random.default_rng(0).choice(["usual", "rare"], len(ROWS), p=[0.8, 0.2])
     data = tiny.write_csv(tmp_path / "t.csv", zip(ROWS.texts, labels))
     run = study(
-        tmp_path, ("01", "02", "03", "06"), data=data, model=tiny.save(tmp_path / "m", "bert")
+        tmp_path,
+        ("01", "02", "03", "06a", "06"),
+        data=data,
+        model=tiny.save(tmp_path / "m", "bert"),
     )
     assert not run.table("rivals").recommended.any()
     said = advice.closing_words(run)
@@ -199,7 +202,7 @@ def test_labels_that_the_texts_do_not_explain_get_no_recommendation(tmp_path):
 
 def test_both_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
     run, _ = trained
-    for stage in ("01b", "06"):
+    for stage in ("01b", "06a", "06"):
         execute(stage, evidence=run.folder, run_dir=tmp_path / "again")
     for name in ("training_loss", "rivals", "duels", "frontier_tolerances", "recommendation"):
         file = f"results/{name}.csv"
@@ -223,10 +226,10 @@ def test_the_verdict_follows_an_edited_rule_and_the_run_still_verifies(
 
 def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path, classifier):
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
-    before, stages = files_in(classifier), ("01", "01b", "02", "03", "06")
+    before, stages = files_in(classifier), ("01", "01b", "02", "03", "06a", "06")
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=2)
     assert files_in(classifier) == before
-    certify = Experiment.reopen(run).task.splits["certify"].texts
+    certify = experiments.reopen(run).task.splits["certify"].texts
     teacher = load_model(ModelSpec(classifier), "cpu")
     theirs = (
         training.teacher_targets(teacher, Rows.numbered(certify)).labels[: len(certify)].argmax(1)

@@ -1,4 +1,4 @@
-"""A certified early-exit router as a scikit-learn classifier."""
+"""The product: a certified early-exit router as a scikit-learn classifier."""
 
 import shutil
 import tempfile
@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,35 +15,37 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
-from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils import (
+    Tags,
+    check_consistent_length,
+    check_random_state,
+    check_scalar,
+    column_or_1d,
+)
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jouleroute.backbones.loading import load_model
-from jouleroute.data.checks import markup_warning
+from jouleroute.backbones.loading import Model
+from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.splitting import split
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.gates import FULL_DEPTH, Gate
-from jouleroute.exits.selection import Certificate, ClassGuard, grid, rows_needed
+from jouleroute.exits.selection import grid, rows_needed
 from jouleroute.files import files_in, write_file
-from jouleroute.measure.experiment import Experiment
-from jouleroute.measure.shaping import Shaping, fit_words
+from jouleroute.fitting import readable, steps
+from jouleroute.fitting.experiment import Experiment
+from jouleroute.fitting.recipe import OURS
+from jouleroute.fitting.training import trained_to_exit
 from jouleroute.models.logistic import ClassWeight
 from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing import certifying
-from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.router import Router
-from jouleroute.study import readable
-from jouleroute.study.settings import Settings
 from jouleroute.text import Text, cleaned
+from jouleroute.userdata.checks import markup_warning
 
-SHARES = {
-    "train": 0.75,
-    "tune": 0.10,
-    "certify": 0.15,
-}  # a run's, with its reported rows trained on
+# A run's shares, with its reported rows trained on.
+SHARES = {"train": 0.75, "tune": 0.10, "certify": 0.15}
 
 
 class InvalidInput(JouleRouteError, ValueError):
@@ -82,37 +85,50 @@ class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
     @_as_value_errors()
     def fit(self, X: Any, y: Any, groups: Iterable[Any] | None = None) -> "EarlyExitClassifier":
         """`X` holds texts, or pairs of them. Rows that share `groups` stay together."""
-        seed = self.random_state
-        seed = (
-            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
-        )
-        numbers: dict[str, Any] = {"tolerance": float(self.tolerance), "split_seed": int(seed)}
-        numbers["max_tokens"] = None if self.max_tokens is None else int(self.max_tokens)
-        settings = Settings("").changed({"model": self.model, "device": self.device, **numbers})
-        validate_data(
-            self, X, skip_check_array=True, ensure_2d=False
-        )  # it notes the columns' names
+        validate_data(self, X, skip_check_array=True, ensure_2d=False)  # notes the columns' names
+        tolerance = certifying.tolerance_for(None, float(self.tolerance))
+        seed = _seed(self.random_state)
         classes, rows = _rows(X, y, groups)
-        class_weight = _class_weight(self.class_weight, classes)
-        texts = rows.sample(readable.SAMPLE).texts
-        if self.model == readable.DEFAULT:
+        weights = _class_weight(self.class_weight, classes)
+        # `y` has its own classes, so a classifier that the model came with is of no use.
+        recipe = replace(OURS, seeds=[seed], class_weight=weights, keeps_classifier=False)
+
+        model = self._open_model(rows.sample(readable.SAMPLE).texts)
+        splits = _splits(rows, tolerance, seed, TrainedOn.model(model.source))
+        task = Task([str(label) for label in classes], splits, {})
+        work = Experiment(task, model, {}, labelled=True, recipe=recipe)
+        work = trained_to_exit(work, seed) if self.train else work.on(model, ["train", "tune"])
+        depth = model.backbone.depth
+        if "certify" in splits:
+            design = steps.fit_design(work, tolerance)
+            thresholds = grid("entropy", len(classes), depth)
+            router = steps.certified_router(
+                work, design.heads[0], design.gate, thresholds, tolerance
+            )
+        else:
+            head, _ = work.calibrate(work.fit_one(depth))
+            router = steps.as_router(work, head)
+        self.router_ = router
+        self.classes_ = classes
+        return self
+
+    def _open_model(self, texts: list[Text]) -> Model:
+        """The model that can read these texts. It warns of what that model will not read."""
+        name = str(self.model)
+        if name == readable.DEFAULT:
             name, reason = readable.default_for(texts)
-            if name != settings.model:
-                warnings.warn(reason, stacklevel=2)
-            settings = replace(settings, model=name)
-        model = load_model(settings.spec(settings.model), settings.device)
+            if name != readable.DEFAULT:
+                warnings.warn(reason, stacklevel=4)
+        if self.max_tokens is not None:
+            check_scalar(self.max_tokens, "max_tokens", Integral, min_val=1)
+        spec = ModelSpec.named(name, None, None, self.max_tokens and int(self.max_tokens))
+        model = steps.open_model(spec, self.device, texts)
         backbone = model.backbone
-        readable.require_readable(settings.model, backbone.tokenizer, texts)
         cut = fmean(row.truncated for row in backbone.tokenize(texts))
         too_long = readable.cut_warning(cut, backbone.max_tokens, backbone.most_tokens)
         for message in filter(None, [too_long, markup_warning(texts)]):
-            warnings.warn(message, stacklevel=2)
-        splits = _splits(rows, settings, TrainedOn.complete_record(model.source))
-        task = Task([str(label) for label in classes], splits, {})
-        work = Experiment(task, model, {}, True, converged=True, class_weight=class_weight)
-        work = _trained(work) if self.train else work.on(model, ["train", "tune"])
-        self.router_, self.classes_ = _router(work, settings), classes
-        return self
+            warnings.warn(message, stacklevel=4)
+        return model
 
     @_as_value_errors()
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -148,6 +164,11 @@ class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
             self.router_ = Router.load(folder, device=self.device)
             self.router_.folder = None
             weakref.finalize(self.router_.model, shutil.rmtree, folder, ignore_errors=True)
+
+
+def _seed(random_state: Any) -> int:
+    generator = check_random_state(random_state)  # which refuses what is no seed
+    return int(random_state if isinstance(random_state, Integral) else generator.randint(2**31))
 
 
 def _texts(X: Any) -> list[Text]:
@@ -190,56 +211,25 @@ def _class_weight(asked: Any, classes: np.ndarray) -> ClassWeight:
     return dict(enumerate(weights.tolist()))
 
 
-def _splits(rows: Rows, settings: Settings, trained_on: TrainedOn) -> dict[str, Rows]:
+def _splits(rows: Rows, tolerance: float, seed: int, trained_on: TrainedOn) -> dict[str, Rows]:
     """Rows that are too few to certify anything are trained on instead."""
-    needed, labels = rows_needed(settings.tolerance), np.asarray(rows.labels).tolist()
+    labels = np.asarray(rows.labels).tolist()
 
     def parts(*shares: float) -> dict[str, Rows]:
         with suppress(JouleRouteError):  # every row is needed for training
-            found = split(rows.texts, labels, shares, settings.split_seed, rows.named, trained_on)
+            found = split(rows.texts, labels, shares, seed, rows.named, trained_on)
             return dict(zip(SHARES, map(rows.take, found)))
         return {"train": rows, "tune": rows}
 
     splits = parts(*SHARES.values())
-    if (held := len(splits.get("certify", ()))) >= needed:
+    held = len(splits.get("certify", ()))
+    needed = rows_needed(tolerance)
+    if held >= needed:
         return splits
     warnings.warn(
-        f"Running at full depth: a tolerance of {settings.tolerance:g} takes {needed:,} "
+        f"Running at full depth: a tolerance of {tolerance:g} takes {needed:,} "
         f"independent rows to certify, and there are {held:,}. That takes about "
         f"{round(1.15 * needed / SHARES['certify'], -1):,.0f} in all.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return parts(1 - SHARES["tune"], SHARES["tune"])
-
-
-def _trained(work: Experiment) -> Experiment:
-    """On the model as notebook 01b trains it. Its adapter's folder lasts as long as it does."""
-    from jouleroute.models import training  # peft is slow to import
-    from jouleroute.models.adapters import Trainee
-
-    rows, loss = work.targets_and_loss()
-    recipe = replace(training.default_recipe(len(rows), None, work.model), own_top=False)
-    trainee = Trainee(work.model.source.spec, work.task.classes, recipe, work.model.device)
-    trainee.fit(rows, loss, training.checkpoints())
-    trainee.save(folder := Path(tempfile.mkdtemp(prefix="jouleroute-")), with_heads=False)
-    training.discard(trainee.checkpoints)
-    model = trainee.load_saved(folder)
-    weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
-    return work.on(model, ["train", "tune"])
-
-
-def _router(work: Experiment, settings: Settings) -> Router:
-    """Notebook 02's steps. A model's own classifier is left out, since `y` has its own classes."""
-    depth, classes, seeds = work.model.backbone.depth, len(work.task.classes), [settings.split_seed]
-    certifies = "certify" in work.task.splits
-    layers = range(1, depth + 1) if certifies else [depth]
-    options = [work.calibrate(*work.converge(one, layers, seeds))[0] for one in work.tried]
-    heads = max(options, key=lambda option: work.score([option], "tune").correct.mean())
-    if not certifies:
-        return work.router(heads, FULL_DEPTH, None)
-    (heads,), shape, _ = Shaping().apply(work, [heads], fit_words(work), settings.tolerance)
-    certify, thresholds = work.score([heads], "certify"), grid("entropy", classes, depth)
-    counts = Certificate.count(certify, "entropy", thresholds, None, ClassGuard(classes), shape)
-    gate = Gate("entropy", counts.threshold(settings.tolerance), shape=shape)
-    router = work.router(heads, gate, Guarantee(settings.tolerance, {"float32": counts}))
-    return work.observed(router, certify, all_rows=True)

@@ -1,4 +1,4 @@
-"""The `jouleroute` command: parse the arguments, call the library, and print.
+"""The study: the `jouleroute` command, which parses, calls the library, and prints.
 
 Each command imports what it needs when it runs, so that --help is instant.
 """
@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any
 from jouleroute.errors import JouleRouteError
 
 if TYPE_CHECKING:
-    from jouleroute.data.columns import Wanted
     from jouleroute.routing.router import Router
+    from jouleroute.userdata.columns import Wanted
 
 # The exit statuses of `audit`, so that a scheduled job never takes an error for a verdict.
 REFUTED, AUDIT_FAILED = 1, 2
@@ -186,8 +186,8 @@ def run(arguments: Namespace) -> None:
 
 def preview(arguments: Namespace) -> None:
     """Show as JSON how a run would read and split a table. It needs no model."""
-    from jouleroute.data import own, usable
     from jouleroute.study import settings
+    from jouleroute.userdata import own, usable
 
     if bool(arguments.file) == bool(arguments.data):
         raise JouleRouteError("Give one file to preview, as FILE or as --data FILE.")
@@ -227,9 +227,9 @@ def compare(arguments: Namespace) -> None:
 
 def route(arguments: Namespace) -> None:
     """Classify each row or line, and print a JSON line for it: label, layer, confidence."""
-    from jouleroute.data import incoming, outgoing
     from jouleroute.routing.answering import Answering
     from jouleroute.routing.router import TEXTS_AT_ONCE
+    from jouleroute.userdata import incoming, outgoing
 
     source, out = _source(arguments.file), arguments.out and arguments.out.expanduser()
     if out:
@@ -255,11 +255,11 @@ def route(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
-    from jouleroute.data import incoming
     from jouleroute.files import read_json
     from jouleroute.routing import saved
     from jouleroute.routing.router import Router
     from jouleroute.study.certifying_rows import certifying_rows
+    from jouleroute.userdata import incoming
 
     described = [getattr(arguments, f"{role}_column") for role in ("text", *OTHER_COLUMNS)]
     if not arguments.data and (any(described) or arguments.encoding):
@@ -283,8 +283,8 @@ def export(arguments: Namespace) -> None:
 
 def audit(arguments: Namespace) -> int:
     """Test and score a router on new texts. Exits 1 if it is refuted, and 2 on an error."""
-    from jouleroute.data import incoming
     from jouleroute.routing.router import Router
+    from jouleroute.userdata import incoming
 
     router = _load_router(arguments)
     rows = incoming.read(_source(arguments.file), _wanted(arguments, router), arguments.encoding)
@@ -385,7 +385,7 @@ def _source(file: str | None) -> Any:
 
 def _wanted(arguments: Namespace, router: "Router | None" = None) -> "Wanted":
     """The columns that the flags name, and those that the router remembers."""
-    from jouleroute.data.columns import Wanted
+    from jouleroute.userdata.columns import Wanted
 
     named = {role: getattr(arguments, f"{role}_column", None) for role in OTHER_COLUMNS}
     if router and router.pairs is False:  # a column that is named like a pair's is just another

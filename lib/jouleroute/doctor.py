@@ -1,18 +1,17 @@
-"""Say what works on this machine, and how to mend what does not. It installs and asks nothing."""
+"""The study: say what works on this machine, and how to mend what does not."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from jouleroute.backbones import sources
-from jouleroute.data import benchmarks
 from jouleroute.data.task import Task
 from jouleroute.devices import choose_device, hardware
 from jouleroute.energy.meters import find_meter
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import cache_folder
 from jouleroute.report import quarto
-from jouleroute.study import settings
+from jouleroute.study import benchmarks, settings
 
 
 def examine() -> Iterator[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Run a study: its notebooks in order through papermill, then the report."""
+"""The study: run its notebooks in order through papermill, and then render the report."""
 
 import shutil
 import sys
@@ -23,9 +23,10 @@ from jouleroute.files import (
 )
 from jouleroute.report import quarto
 from jouleroute.study import folder as folders
-from jouleroute.study import inputs, opening, readable, reuse
+from jouleroute.study import inputs, opening, reuse
 from jouleroute.study import manifest as manifests
 from jouleroute.study.executing import execute
+from jouleroute.study.model_choice import choose_model
 from jouleroute.study.run import Run, open_run
 from jouleroute.study.settings import Settings
 from jouleroute.study.stages import NOTEBOOKS, applicable, needs
@@ -72,7 +73,7 @@ def run_study(
         folders.require_outside(folder, run.manifest, run.settings.models())
         if not source:
             if "01" in stages and not from_run:
-                readable.choose_model(run)
+                choose_model(run)
             inputs.obtain(run.settings, stages)
         if report:
             try:
@@ -216,6 +217,8 @@ def _stages(run: Run, only: Collection[str] | None, source: Run | None) -> list[
     if only is None:
         return possible
     wanted = {str(stage).strip().zfill(2) for stage in only}
+    if "06" in wanted:  # it stands for each notebook of that number
+        wanted |= {stage for stage in possible if stage.startswith("06")}
     if unknown := sorted(wanted - set(possible)):
         raise JouleRouteError(f"This study has notebooks {', '.join(possible)}, not {unknown[0]}.")
     for stage in [] if source else sorted(wanted):

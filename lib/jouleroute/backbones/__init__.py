@@ -1,1 +1,1 @@
-"""Frozen transformers, run one block at a time on packed tokens."""
+"""The method: load a model through transformers, and run it a layer at a time on packed tokens."""

@@ -41,6 +41,14 @@ class ModelSpec:
     prefix: str | None = None
 
     @classmethod
+    def named(
+        cls, model: str, adapter: str | None, prompt: str | None, max_tokens: int | None
+    ) -> "ModelSpec":
+        """`model` is a folder, or a Hub id with an optional `@revision`."""
+        name, _, revision = (model, "", "") if Path(model).exists() else model.partition("@")
+        return cls(name, revision or None, adapter, prompt, max_tokens)
+
+    @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSpec":
         """Earlier releases stored no prefix, and used none."""
         return cls(**{"prefix": "", **stored})

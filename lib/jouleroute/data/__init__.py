@@ -1,1 +1,1 @@
-"""The two benchmarks, the bundled sample and the tables that users bring."""
+"""The method: rows of texts, and splits of them that keep related rows together."""

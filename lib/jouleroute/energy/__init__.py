@@ -1,1 +1,1 @@
-"""Energy meters, their raw logs, and the protocol that measures with them."""
+"""The method: find a meter, record its raw log, and read joules from that log."""

@@ -1,1 +1,1 @@
-"""Gates, certificates and statistics, on plain arrays. Nothing here imports torch."""
+"""The method: gates, certificates and statistics, on plain arrays."""

@@ -1,1 +1,1 @@
-"""Measuring: the rows and model of a run, the contenders, and the timing loop."""
+"""The study: build a run's contenders, and time them."""

@@ -21,13 +21,13 @@ from jouleroute.backbones.linear import fast_precision
 from jouleroute.data.task import Task
 from jouleroute.devices import choose_device, hardware
 from jouleroute.energy import meters
-from jouleroute.energy.windows import timed
 from jouleroute.errors import JouleRouteError
 from jouleroute.exporting import exit_graph
 from jouleroute.measure import peers, probes, runtimes, workloads
 from jouleroute.measure.contenders import RIVALS
 from jouleroute.measure.runtimes import Classifier
-from jouleroute.measure.timing import LATENCY_TEXTS, WARM_UP_TEXTS, Timer, Turns, settle
+from jouleroute.measure.timing import LATENCY_TEXTS, WARM_UP_TEXTS, Timer
+from jouleroute.measure.turns import Pace, Turns, latencies, seconds_of, waking
 from jouleroute.routing import saved
 from jouleroute.routing.router import Router
 from jouleroute.study import inputs
@@ -152,7 +152,8 @@ class Served:
         load = partial(peers.in_transformers, source.spec, router.heads, self.device)
         add("transformers", "transformers, sorted", load=partial(load, True))
         if one.key == "full":
-            add("transformers unsorted", "transformers, file order", load=partial(load, False))
+            in_order = partial(load, False)
+            add("transformers unsorted", "transformers, file order", load=in_order, sorts=False)
         folder = self.scratch / f"{one.key} peers"
         try:
             encoder = source.config["model_type"] in sources.ENCODERS
@@ -230,28 +231,29 @@ def time_all(
     edges = list(range(TURN_TEXTS, len(texts), TURN_TEXTS))
     by_length = np.split(np.argsort(tokens, kind="stable"), edges)
     as_they_come = np.split(np.arange(len(texts)), edges)
+    turns_of = {one.key: by_length if one.sorts else as_they_come for one in groups.contenders}
     results: dict[str, dict[str, Any]] = {
-        one.key: {"seconds": [0.0] * repeats, "latencies": []}
-        | {"answers": np.zeros((len(texts), 2), int)}
-        for one in groups.contenders
+        key: {"seconds": [], "latencies": [], "answers": np.zeros((len(texts), 2), int)}
+        for key in turns_of
     }
 
-    def answer(key: str, turn: int) -> Sequence[Any]:
-        rows = (as_they_come if key.endswith("unsorted") else by_length)[turn]
-        results[key]["answers"][rows] = answers = loaded[key]([texts[row] for row in rows])
+    def answer(key: str, classify: Classifier, turns: list[np.ndarray]) -> Sequence[Any]:
+        (rows,) = turns
+        answers = classify([texts[row] for row in rows])
+        results[key]["answers"][rows] = answers
         return answers
 
     for repeat in tqdm(range(repeats), desc="timing", delay=2):
         singles = random.Random(repeat).sample(list(texts), min(LATENCY_TEXTS, len(texts)))
         for _, loaded in groups:
-            for turn in range(len(by_length)):
-                # Every classifier returns its answers on the host, so no GPU work is left queued.
-                work = {key: partial(answer, key, turn) for key in loaded}
-                turns = Turns(work, "cpu", repeat * len(by_length) + turn)
-                for window in turns.round(before=partial(settle, loaded, texts[0])):
-                    key = window["workload"]
-                    results[key]["seconds"][repeat] += window["seconds"]
-                    for text in singles[turn :: len(by_length)]:
-                        alone = timed(key, partial(loaded[key], [text]), 0, "cpu")
-                        results[key]["latencies"].append(alone["seconds"])
+            work = {
+                key: workloads.feeding(partial(answer, key, classify), turns_of[key], 1)
+                for key, classify in loaded.items()
+            }
+            pace = Pace(rounds=len(by_length), wake=waking(loaded, texts[0]))
+            # Every classifier returns its answers on the host, so no GPU work is left queued.
+            windows = Turns(work, "cpu", repeat).take(pace)
+            for key, alone in latencies(loaded, singles, repeat).items():
+                results[key]["seconds"].append(sum(seconds_of(windows, key)))
+                results[key]["latencies"] += alone
     return results

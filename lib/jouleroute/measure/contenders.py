@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from jouleroute.backbones.linear import fast_precision
 from jouleroute.backbones.loading import Model, load_model
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.gates import FULL_DEPTH, Gate
 from jouleroute.exits.outputs import Outputs
 from jouleroute.exits.selection import positions
-from jouleroute.measure.experiment import Experiment
-from jouleroute.models import training
-from jouleroute.models.adapters import Recipe, Trainee
+from jouleroute.fitting import steps, training
+from jouleroute.fitting.experiment import Experiment
+from jouleroute.measure import experiments
+from jouleroute.models.adapters import Recipe
 from jouleroute.models.features import in_shards
 from jouleroute.models.heads import Heads
 from jouleroute.routing import certifying, saved
@@ -27,7 +27,7 @@ from jouleroute.routing.live import scorer
 from jouleroute.routing.router import Router
 from jouleroute.study.run import Run
 from jouleroute.tables import frontier
-from jouleroute.tables.contenders import Contender, counted_against_run
+from jouleroute.tables.contenders import Contender, Kind, counted_against_run
 
 RIVALS = "rivals"  # the run's folder in which the benchmark finds the models with no exits
 SPLITS = ("tune", "certify", "report")
@@ -40,6 +40,7 @@ class Fixed(NamedTuple):
     model: Model
     head: Heads
     classes: list[str] | None = None
+    cut: int | None = None  # the layers that it keeps, if its backbone was cut short
     tunable: bool = True  # false if it may have learnt the tuning rows, which then cannot judge it
 
 
@@ -95,16 +96,14 @@ class Contenders:
 
     # Adding
 
-    def add_router(self, key: str, about: str, model: Model, heads: Heads) -> None:
-        """A router that has been scored, at its gates in `frontier_tolerances`. It is saved too."""
-        rows = self.run.table("frontier_tolerances").query("saved and router == @key")
-        folder = "router" if key == "router" else f"router-{key}"
-        gates = [*map(frontier.gate_of(self.run, key).at, rows.threshold)]
-        for variant, gate, certified in zip(self.precisions(model), gates, rows.certified):
-            outputs = f"{key}.{variant.arithmetic}"
-            self._add(key, about, variant, heads, outputs, certified, gate, folder)
-        if key == "router":
-            return  # notebook 02 saved it
+    def score_router(self, key: str, model: Model, heads: Heads) -> None:
+        """Record a router's outputs in each precision, so that each can be certified."""
+        for variant in self.precisions(model):
+            self.score(f"{key}.{variant.arithmetic}", variant, heads)
+
+    def save_router(self, key: str, model: Model, heads: Heads) -> None:
+        """Save a router that has been scored, with its certificate for each precision."""
+        rows = frontier.certified(self.run, key).query("saved")
         guarantee = Guarantee(
             float(rows.tolerance.iloc[0]),
             frontier.certificates(self.run, key),
@@ -112,14 +111,26 @@ class Contenders:
             None if key == "untrained" else self.work.original,
             protect=positions(self.run.settings.protect, self.task.classes),
         )
-        router = self.work.router(heads, gates[0], guarantee, model)
-        certify = self.run.outputs(f"{key}.float32.certify")
-        self.work.observed(router, certify).save(self.run.product(folder))
+        gate = frontier.gate_of(self.run, key).at(rows.threshold.iloc[0])
+        router = steps.as_router(self.work, heads, gate, guarantee, model)
+        outputs = self.run.outputs(f"{key}.float32.certify")
+        steps.observed(self.work, router, outputs).save(self.run.product(f"router-{key}"))
+
+    def add_router(self, key: str, kind: Kind, about: str, model: Model, heads: Heads) -> None:
+        """A router that has been scored and saved, at its certified threshold in each precision."""
+        rows = frontier.certified(self.run, key).query("saved")
+        for variant, row in zip(self.precisions(model), rows.itertuples()):
+            one = self._described(key, kind, about, variant, f"{key}.{variant.arithmetic}")
+            gate = frontier.gate_of(self.run, key).at(row.threshold)
+            folder = "router" if key == "router" else f"router-{key}"
+            self._add(
+                replace(one, gate=gate, certified=row.certified, folder=folder), variant, heads
+            )
 
     def add_full_depth(self, key: str, router: str, model: Model, heads: Heads) -> None:
         """The model of the router with that key, in float32 and with only its top head."""
-        outputs = f"{router}.float32"
-        self._add(key, "full depth", model, heads.top_only(), outputs, self._matches(outputs))
+        one = self._described(key, "fixed", "full depth", model, f"{router}.float32")
+        self._add(one, model, heads.top_only())
 
     def add_fixed(self, key: str, rival: Fixed) -> None:
         taken = key in self.by_key and not self.by_key[key].outputs.startswith("rivals.")
@@ -130,15 +141,15 @@ class Contenders:
         for model in self.precisions(rival.model):
             outputs = f"rivals.{key}.{model.arithmetic}"
             self.score(outputs, model, rival.head, classes=rival.classes)
-            certified = self._matches(outputs)
-            self._add(key, rival.about, model, rival.head, outputs, certified, own=rival.classes)
-        if not rival.tunable:
-            self._record(replace(self.by_key[key], splits=SPLITS[1:]))
+            one = self._described(key, "fixed", rival.about, model, outputs)
+            splits = one.splits if rival.tunable else SPLITS[1:]
+            self._add(replace(one, splits=splits, cut=rival.cut), model, rival.head, rival.classes)
 
     def add_tfidf(self, model: Model, heads: Heads) -> None:
         """Head 0 of these heads, alone. It runs no layer, so it has only one precision."""
-        self.score(outputs := "rivals.tfidf", model, alone := heads.only(0))
-        self._add("tfidf", "", model, alone, outputs, self._matches(outputs))
+        one = Contender("tfidf", "TF-IDF", "TF-IDF", "lexical", outputs="rivals.tfidf")
+        self.score(one.outputs, model, heads.only(0))
+        self._add(replace(one, splits=SPLITS), model, heads.only(0))
 
     def save_recommended(self, key: str) -> None:
         """Save a contender that has no exits as the one to deploy."""
@@ -148,35 +159,28 @@ class Contenders:
             self._record(replace(other, folder=None))
         self._record(replace(self.by_key[key], folder=saved.RECOMMENDED))
 
-    def _add(
-        self,
-        key: str,
-        about: str,
-        model: Model,
-        heads: Heads,
-        outputs: str,
-        certified: bool,
-        gate: Gate = FULL_DEPTH,
-        folder: str | None = None,
-        own: list[str] | None = None,
-    ) -> None:
-        classes, name = own or self.task.classes, Path(model.source.spec.name).name
-        about_rows: dict[str, Any] = {"pairs": self.work.pairs, "columns": self.task.columns}
-        router = Router.from_model(
-            model, heads, classes, gate, None, self.chunk_tokens, **about_rows
-        )
-        router.trained_on = self.work.learnt
-        kind: Any = "fixed" if not folder else "cascade" if key.endswith("cascade") else "exit"
-        if (precision := model.arithmetic.partition("-")[0]) != "float32":
-            key, about = f"{key} {precision}", f"{about}, {precision}"
-        elif not folder:
-            self._counted(router, outputs).save(self.run.product(RIVALS) / key)
+    def _described(self, key: str, kind: Kind, about: str, model: Model, outputs: str) -> Contender:
+        name = Path(model.source.spec.name).name
+        one = Contender(key, f"{name}, {about}", name, kind, model.arithmetic)
+        if one.precision != "float32":
+            one = replace(one, key=f"{key} {one.precision}", name=f"{one.name}, {one.precision}")
         operations = model.backbone.operations
-        one = Contender(key, f"{name}, {about}", name, kind, model.arithmetic, operations, gate)
-        if not router.depth:
-            one = Contender(key, "TF-IDF", "TF-IDF", "lexical")
-        one = replace(one, certified=certified, folder=folder, outputs=outputs)
-        self._record(replace(one, splits=_splits(model), load=lambda: router))
+        return replace(one, operations=operations, outputs=outputs, splits=_splits(model))
+
+    def _add(
+        self, one: Contender, model: Model, heads: Heads, classes: list[str] | None = None
+    ) -> None:
+        """Keep it to be timed. One with no gate is counted against the run's model, and saved."""
+        about = (self.chunk_tokens, self.work.pairs, self.task.columns)
+        classes = classes or self.task.classes
+        router = Router.from_model(model, heads, classes, one.gate, None, *about)
+        router.trained_on = self.work.learnt
+        if not one.gated:
+            counts = counted_against_run(self.run, one.outputs)
+            one = replace(one, certified=bool(counts.passing(self.run.settings.tolerance)))
+            if one.precision == "float32":
+                self._counted(router, one.outputs).save(self.run.product(RIVALS) / one.key)
+        self._record(replace(one, load=lambda: router))
 
     def _counted(self, rival: Router, outputs: str) -> Router:
         """`rival` with its counts against the run's reference, which its audits then use too."""
@@ -194,16 +198,12 @@ class Contenders:
         )
         counted = certifying.stand_in(rival, self.routers()["router"], terms)
         top = self.run.outputs(f"{outputs}.certify").only(slice(-1, None))
-        return self.work.observed(counted, top)
+        return steps.observed(self.work, counted, top)
 
     def _record(self, contender: Contender) -> None:
         self.by_key[contender.key] = contender
         described = [one.to_json() for one in self.by_key.values()]
         self.run.save_facts("frontier", self.run.facts("frontier") | {"contenders": described})
-
-    def _matches(self, outputs: str) -> bool:
-        """Whether a top head's answers are certified to match the run's reference."""
-        return bool(counted_against_run(self.run, outputs).passing(self.run.settings.tolerance))
 
     # Models to add
 
@@ -227,17 +227,17 @@ class Contenders:
             model = load_model(replace(whole.source.spec, adapter=str(cut)), whole.device)
             head = Heads.shipped_with(cut)
             head = self._refitted(model, head) if refit else head
-            yield depth, Fixed(f"trained, {cut_to(depth)}", model, head)
+            yield depth, Fixed(f"trained, {cut_to(depth)}", model, head, cut=depth)
 
     def as_rival(self, model: Model) -> Fixed:
         """A classifier of these classes answers as it is. Any other model is trained like ours."""
         run, depth, own = self.run, model.backbone.depth, model.source.classes or []
         ours = {label.casefold(): label for label in self.task.classes}
         # A benchmark's tuning rows are from its training set, which its classifiers have learnt.
-        benchmark = run.settings.task != "own"
+        benchmark = not run.settings.own_data
         if sorted(map(str.casefold, own)) == sorted(ours) and len(own) == len(self.task.classes):
             classes = [ours[label.casefold()] for label in own]
-            return Fixed("as it is", model, Heads.none(depth), classes, not benchmark)
+            return Fixed("as it is", model, Heads.none(depth), classes, tunable=not benchmark)
         if benchmark and len(own) == len(ours):  # a benchmark has one order
             return Fixed("as it is", model, Heads.none(depth), tunable=False)
         if run.settings.train and model.source.config["model_type"] in sources.ENCODERS:
@@ -248,7 +248,7 @@ class Contenders:
 
     def _refitted(self, model: Model, heads: Heads) -> Heads:
         """A trained rival's head, fitted afresh where the router's are run to convergence."""
-        if not self.work.converged:
+        if self.work.recipe.schedule:
             return heads
         (depth,) = heads.layers
         self.experiments.append(experiment := self.work.on(model, ["train", "tune"], depth))
@@ -258,17 +258,9 @@ class Contenders:
 def train_alone(
     run: Run, spec: sources.ModelSpec, depth: int, folder: Path, keep: bool = False
 ) -> tuple[Model, Heads]:
-    """Train `depth` layers and one head into `folder`, on the router's rows for as many steps.
-
-    To `keep` the last checkpoint lets a later call skip the training.
-    """
-    work, recipe = Experiment.untrained(run), Recipe(**run.facts("training")["recipe"])
-    trainee = Trainee(spec, work.task.classes, replace(recipe, cut=depth), work.model.device)
-    trainee.fit(*work.targets_and_loss(), folder if keep else training.checkpoints())
-    trainee.save(folder, with_heads=False)
-    if not keep:
-        training.discard(trainee.checkpoints)
-    return trainee.load_saved(folder), trainee.exit_heads()
+    """Train `depth` layers and one head into `folder`, on the router's rows for as many steps."""
+    recipe = replace(Recipe(**run.facts("training")["recipe"]), cut=depth)
+    return training.train(experiments.untrained(run), spec, recipe, folder, keep)
 
 
 def _splits(model: Model) -> Sequence[str]:

@@ -1,16 +1,17 @@
 """Time routers one query at a time, counting the blocks that they really run."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import product
 from typing import Any
 
 from jouleroute.backbones.forward import Backbone
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.gates import Exits
-from jouleroute.measure.timing import Turns
+from jouleroute.measure.turns import Pace, Turns
+from jouleroute.measure.workloads import feeding
 from jouleroute.routing.router import Decision, Router
 from jouleroute.text import Text
 
@@ -44,25 +45,29 @@ def time_queries(
     backbone: Backbone, paths: Mapping[str, tuple[Router, Exits]], rows: Rows, repeats: int = 2
 ) -> list[dict[str, Any]]:
     """One record per call. Each path has its cached exits, whose first rows are `rows`."""
-    calls, names, answers = [], list(paths), list[Decision]()
     for router, _ in paths.values():
         router(rows.texts[:1])
-
-    def ask(router: Router, text: Text) -> list[Decision]:
-        answers[:] = router([text])
-        return answers
-
+    calls = []
     with counting_blocks(backbone) as counts:
-        for repeat, (row, text) in product(range(repeats), enumerate(rows.texts)):
-            work = {name: partial(ask, router, text) for name, (router, _) in paths.items()}
-            turn = (repeat + row) % len(names)  # so that no path always runs on a warm cache
-            # A router answers from the host, so there is no device to wait for.
-            for window in Turns(work, "cpu").round(order=names[turn:] + names[:turn]):
-                (decision,), name, blocks = answers, window["workload"], sum(counts)
-                counts[:] = [0] * len(counts)
+        answered: list[tuple[Decision, int]] = []
+
+        def ask(router: Router, texts: list[Text]) -> list[Decision]:
+            before = sum(counts)
+            decisions = router(texts)
+            answered.append((decisions[0], sum(counts) - before))
+            return decisions
+
+        names = deque(paths)
+        for repeat in range(1, repeats + 1):
+            work = {name: feeding(partial(ask, paths[name][0]), rows.texts, 1) for name in names}
+            # The order rotates, so that no path always runs on a warm cache.
+            windows = Turns(work, "cpu").take(Pace(rounds=len(rows), rotating=True))
+            names.rotate(-1)
+            for window, (decision, blocks) in zip(windows, answered[-len(windows) :]):
+                name, row = window["workload"], window["first"]
                 require_cached(decision, *paths[name], row)
                 if blocks != decision.layer:
                     raise JouleRouteError(f"{blocks} blocks ran for an exit at {decision.layer}.")
-                call = {"path": name, "repeat": repeat + 1, "id": rows.ids[row]}
+                call = {"path": name, "repeat": repeat, "id": rows.ids[row]}
                 calls.append(call | {"seconds": window["seconds"], "blocks": blocks})
     return calls

@@ -13,7 +13,7 @@ from jouleroute.backbones.loading import load_model, load_transformers
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.energy.windows import Workload
 from jouleroute.measure.peers import BATCH
-from jouleroute.measure.timing import Turns
+from jouleroute.measure.turns import Pace, Turns, seconds_of
 from jouleroute.models import features
 
 TRIES = 40
@@ -21,9 +21,8 @@ TRIES = 40
 
 def _fastest(ways: Mapping[str, Workload], device: str, tries: int) -> dict[str, float]:
     """By name, the seconds of the fastest pass."""
-    turns = Turns(ways, device)
-    windows = [window for _ in range(tries) for window in turns.round()]
-    return {name: min(w["seconds"] for w in windows if w["workload"] == name) for name in ways}
+    windows = Turns(ways, device).take(Pace(rounds=tries))
+    return {name: min(seconds_of(windows, name)) for name in ways}
 
 
 @torch.inference_mode()

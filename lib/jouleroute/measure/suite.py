@@ -13,33 +13,35 @@ import numpy as np
 import torch
 
 from jouleroute.backbones.loading import Model
-from jouleroute.data import suite as tasks
-from jouleroute.data import usable
-from jouleroute.data.columns import Wanted
 from jouleroute.data.task import Rows
 from jouleroute.devices import peak_memory_gb
 from jouleroute.energy import meters
 from jouleroute.exits.gates import FULL_DEPTH
+from jouleroute.fitting.experiment import Experiment
+from jouleroute.fitting.steps import as_router
 from jouleroute.measure import runtimes, workloads
 from jouleroute.measure.contenders import RIVALS, cut_to, train_alone
-from jouleroute.measure.experiment import Experiment
+from jouleroute.measure.experiments import reopen
 from jouleroute.measure.timing import Timer
 from jouleroute.models.heads import Heads
 from jouleroute.routing import certifying, saved
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.router import Router
 from jouleroute.study import manifest as manifests
+from jouleroute.study import suite_tasks as tasks
 from jouleroute.study.run import Run
 from jouleroute.study.suite import Job, Plan
 from jouleroute.tables import contenders, frontier
-from jouleroute.tables.contenders import Contender
+from jouleroute.tables.contenders import Contender, Kind
 from jouleroute.tables.suite import ONE_THRESHOLD, RECERTIFIED, TWIN
+from jouleroute.userdata import usable
+from jouleroute.userdata.columns import Wanted
 
 
 def measure(plan: Plan, job: Job, finished: Run, folder: str | Path) -> None:
     """Add one task and seed to the suite in `folder`. `finished` is that job's own run."""
     run = Run.begin(job.name, "suite", folder)
-    work = Experiment.reopen(finished)
+    work = reopen(finished)
     test, tune = _every_test_row(finished, work.task.classes), work.task.splits["tune"]
     with tempfile.TemporaryDirectory(dir=job.work) as scratch:
         exports = Exports(finished, work, Path(scratch), tune, test)
@@ -104,10 +106,12 @@ class Exports:
         self._add("tfidf", "lexical", "TF-IDF", self._saved("tfidf"))
         self._add("embeddings", "fixed", "frozen embeddings", self._saved("embeddings"))
         for depth, cut in self._trained_alone(cuts):
-            self._add(f"cut-{depth}", "fixed", cut_to(depth), cut)
+            self._add(f"cut-{depth}", "fixed", cut_to(depth), cut, depth)
             assert cut.model and cut.heads and self.words
             cascade = self._certified(cut.model, cut.heads.with_words(self.words))
-            self._add(f"cascade-{depth}", "cascade", f"head 0, then {cut_to(depth)}", cascade)
+            self._add(
+                f"cascade-{depth}", "cascade", f"head 0, then {cut_to(depth)}", cascade, depth
+            )
         for key in set(self.run.facts("frontier")["choice"]["recommended"]) - set(self.served):
             self._add(key, self.own[key].kind, self.own[key].name, self._saved(key))
 
@@ -122,7 +126,7 @@ class Exports:
             spec = replace(self.work.model.source.spec, adapter=None)
             model, _ = train_alone(self.run, spec, depth, folder, keep=True)
             head = self.work.on(model, ["train", "tune"], depth).fit_one(depth)
-            yield depth, self.work.router(head, FULL_DEPTH, None, model)
+            yield depth, as_router(self.work, head, model=model)
 
     def _certified(self, model: Model, heads: Heads) -> Router:
         """A router that is certified against its own top head, as a run's routers are."""
@@ -131,17 +135,17 @@ class Exports:
             self.run.settings.tolerance,
         )
         counts = frontier.counted(self.run, work.score([heads], "certify"), FULL_DEPTH)
-        router = work.router(heads, FULL_DEPTH.at(counts.threshold(tolerance)), None)
-        top = work.router(heads.top_only(), FULL_DEPTH, None)
+        router = as_router(work, heads, FULL_DEPTH.at(counts.threshold(tolerance)))
+        top = as_router(work, heads.top_only())
         return certifying.stand_in(router, top, Guarantee(tolerance, {"float32": counts}))
 
-    def _add(self, key: str, kind: Any, name: str, router: Router) -> None:
+    def _add(self, key: str, kind: Kind, name: str, router: Router, cut: int | None = None) -> None:
         """Export as `jouleroute export --precision int8` does, and score the file.
 
         It is entered at the router's saved threshold, and again if int8 is certified for another.
         """
         assert router.model
-        one = Contender(key, name, "", kind, operations=router.model.backbone.operations)
+        one = Contender(key, name, "", kind, operations=router.model.backbone.operations, cut=cut)
         texts = self.work.task.splits["certify"].texts if one.gated else None
         with warnings.catch_warnings(action="ignore"):  # an uncertified export is recorded as one
             export = router.export(self.scratch / key, "int8", texts)

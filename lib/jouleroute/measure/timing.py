@@ -1,13 +1,11 @@
-"""The timing loop, in which workloads take turns, and the records that a run keeps of it."""
+"""Measure workloads for a run, and keep the record of it among the run's logs."""
 
 import math
 import platform
-import random
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,117 +16,39 @@ from tqdm import tqdm
 from jouleroute.backbones.forward import Backbone
 from jouleroute.data.task import Rows
 from jouleroute.devices import hardware
-from jouleroute.energy import clock, counters
+from jouleroute.energy import counters
 from jouleroute.energy.meter import Meter
 from jouleroute.energy.meters import find_meter
-from jouleroute.energy.windows import IDLE, AtEdge, Window, Workload, timed
+from jouleroute.energy.windows import Workload
 from jouleroute.files import content_hash, file_hash, read_json
 from jouleroute.measure.runtimes import in_fresh_process
+from jouleroute.measure.turns import Pace, Turns, latencies, waking
 from jouleroute.measure.workloads import (
     Classifier,
     climb,
     feeding,
-    filling,
     mixed,
     stays_on_cpu,
-    subset,
     subset_size,
     texts_in,
-    to_depth,
 )
 from jouleroute.study.run import TIMING_FORMAT, Run
 from jouleroute.text import Text
 
-__all__ = ["Timer", "Workload", "filling", "subset", "to_depth"]
-
-SAMPLES_PER_WINDOW = 20  # so that the two samples which straddle a window's edges matter little
-SETTLE_SECONDS = 1.0
-REST_SECONDS = 0.05
 LATENCY_TEXTS = 60  # new ones in each repeat or process
 WARM_UP_TEXTS = 64
 Capture = dict[str, Any]
-UNLOGGED: Capture = {"log": None, "sha256": None}
 
 
-class Turns:
-    """Workloads that take turns on one device, so that a slow spell hits them all alike.
-
-    Each window notes its `round`, in which every workload has one, and `first`: how many examples
-    its workload had run before it.
-    """
-
-    def __init__(self, workloads: Mapping[str, Workload], device: str, seed: int = 0):
-        self.workloads, self.device = workloads, device
-        self._examples, self._random = Counter[str](), random.Random(seed)
-
-    def round(
-        self,
-        seconds: float = 0,
-        order: Sequence[str] = (),
-        *,
-        number: int = 1,
-        before: Callable[[str], None] | None = None,
-        at_edge: AtEdge = None,
-    ) -> Iterator[Window]:
-        """Time each workload for at least `seconds` and one pass, in `order` or else shuffled.
-
-        Each window is yielded as soon as it ends. `before` gets the next one's name, off the clock.
-        """
-        for name in order or self._shuffled():
-            if before:
-                before(name)
-            window = timed(name, self.workloads[name], seconds, self.device, at_edge)
-            window |= {"round": number, "first": self._examples[name]}
-            self._examples[name] += window["examples"]
-            yield window
-
-    def warm_up(self, seconds: float = 0, names: Sequence[str] = ()) -> None:
-        """Run these workloads, or else all of them, and keep no time."""
-        list(self.round(seconds, names or list(self.workloads)))
-
-    def rounds(self, seconds: float, shortest: float, examples: int = 0) -> list[Window]:
-        """A capture for the clock alone: rounds of windows that last `shortest`, or one pass.
-
-        They go on for about `seconds`, and until every workload has run `examples`.
-        """
-        began, before, windows = clock.monotonic(), self._examples.copy(), list[Window]()
-        for number in count(1):
-            windows += self.round(shortest, number=number)
-            fewest = min((self._examples - before).values())
-            # Another round is worth starting if at least half of it fits.
-            if fewest >= examples and (clock.monotonic() - began) * (1 + 0.5 / number) >= seconds:
-                break
-        return windows
-
-    def metered(self, meter: Meter, log: Path, seconds: float) -> list[Window]:
-        """A capture for a meter: one round of windows as long as it needs, between two idles."""
-        seconds = max(seconds, meter.shortest_window, SAMPLES_PER_WINDOW * meter.interval)
-        settle, order = max(SETTLE_SECONDS, 2 * meter.interval), self._shuffled()
-
-        def idle(at_edge: AtEdge) -> Window:
-            clock.sleep(max(meter.cool_down, settle))
-            window = timed(IDLE, None, 2 * seconds, self.device, at_edge)
-            clock.sleep(settle)
-            return window
-
-        # A sample that straddles work and idling would leak one into the other's window.
-        buffer = max(5 * meter.interval, meter.shortest_window / 5)
-        with meter.record(log) as at_edge:
-            windows = [idle(at_edge)]
-            self.warm_up(buffer, order[:1])
-            windows += self.round(seconds, order, at_edge=at_edge)
-            self.warm_up(buffer, order[-1:])
-            windows.append(idle(at_edge))
-        return windows
-
-    def logged(self, meter: Meter, folder: Path, stem: str, seconds: float) -> Capture:
-        """`metered`, with the name and the hash of the log that it leaves in `folder`."""
-        windows = self.metered(meter, folder / (log := stem + meter.suffix), seconds)
-        return {"log": log, "sha256": file_hash(folder / log), "windows": windows}
-
-    def _shuffled(self) -> list[str]:
-        # In a fixed order, a laptop's heating would look like an effect of depth.
-        return self._random.sample(list(self.workloads), len(self.workloads))
+def capture(
+    turns: Turns, pace: Pace, meter: Meter | None, folder: Path, stem: str, seconds: float
+) -> Capture:
+    """Rounds at this pace or, with a meter, one round of `seconds` and the raw log beside it."""
+    if not meter:
+        return {"log": None, "sha256": None, "windows": turns.take(pace)}
+    log = stem + meter.suffix
+    windows = turns.metered(meter, folder / log, seconds)
+    return {"log": log, "sha256": file_hash(folder / log), "windows": windows}
 
 
 @dataclass(frozen=True)
@@ -140,25 +60,22 @@ class Timer:
     meter: Meter | None
     about_meter: str
 
-    def window(self, name: str, work: Workload | None, seconds: float) -> dict[str, Any]:
-        """Repeat whole passes of `work` for at least `seconds`; with no work, stay idle."""
-        return timed(name, work, seconds, self.device)
-
     def saturate(self, backbone: Backbone, texts: Sequence[Text]) -> dict[str, Any]:
         """Double the batch, in tokens, until two doublings in a row gain under 3%."""
-        inputs, seconds = backbone.tokenize(texts), self.run.settings.window_seconds / 6
-        tokens, rates = np.array([len(row.ids) for row in inputs]), dict[int, float]()
+        inputs = backbone.tokenize(texts)
+        tokens = np.array([len(row.ids) for row in inputs])
+        pace = Pace(rounds=4, window=self.run.settings.window_seconds / 6)
+        rates: dict[int, float] = {}
         best = size = 256
         while size <= min(4 * best, 4096 if self.device == "cpu" else 65_536):
-            batches = np.resize(np.arange(len(inputs)), texts_in(2, tokens, max(size, 1024)))
-            work = partial(
-                climb, backbone, min(2, backbone.depth), size, [inputs[i] for i in batches]
-            )
+            rows = np.resize(np.arange(len(inputs)), texts_in(2, tokens, max(size, 1024)))
+            work = partial(climb, backbone, min(2, backbone.depth), size, [inputs[i] for i in rows])
+            windows = Turns({"batch": work}, self.device).take(pace)
             # Other programs can only slow a window down, and the first also warms up.
-            windows = [self.window("batch", work, seconds) for _ in range(4)]
             fastest = max(window["examples"] / window["seconds"] for window in windows)
-            rates[size] = fastest * tokens[batches].mean() / tokens.mean()
-            best = size if rates[size] > 1.03 * rates[best] else best
+            rates[size] = fastest * tokens[rows].mean() / tokens.mean()
+            if rates[size] > 1.03 * rates[best]:
+                best = size
             size *= 2
         return {"chunk_tokens": best, "examples_per_second": rates}
 
@@ -174,7 +91,7 @@ class Timer:
         folder = self.run.folder
         for path in sorted(folder.glob(f"logs/{name}-*.timing.json"), reverse=True):
             record = read_json(path)
-            logs = [capture for capture in record["captures"] if capture["log"]]
+            logs = [one for one in record["captures"] if one["log"]]
             intact = all(
                 (folder / c["log"]).exists() and file_hash(folder / c["log"]) == c["sha256"]
                 for c in logs
@@ -202,7 +119,7 @@ class Timer:
         batch = self.saturate(backbone, rows.texts)
         chunk_tokens = batch["chunk_tokens"]
         # A meter's windows hold different numbers of passes, so each pass must hold every text.
-        whole = len(filling(backbone, rows.texts, chunk_tokens))
+        whole = len(inputs) * math.ceil(2 * chunk_tokens / sum(len(row.ids) for row in inputs))
         size = whole if self.meter else texts_in(1, tokens, chunk_tokens)
         workloads = {
             str(depth): feeding(partial(climb, backbone, depth, chunk_tokens), inputs, size)
@@ -250,20 +167,19 @@ class Timer:
 
         With no meter, a capture is short rounds that go on until every workload has run
         `examples`, and for `capture_seconds`: by default, `window_seconds` for each workload.
-        Give the fact `in_process=False` if the work is done elsewhere, out of our CPU time's sight.
         """
-        seconds, meter = self.run.settings.window_seconds, self.meter
-        turns, stem, captures = Turns(workloads, self.device), self.run.new_log(name), []
-        turns.warm_up()
-        numbers = range(1, self.run.settings.captures + 1)
-        for number in tqdm(numbers, f"measuring {name}", unit="capture", delay=2):
-            if meter:
-                captures.append(turns.logged(meter, self.run.folder, f"{stem}-{number}", seconds))
-            else:
-                budget = capture_seconds or seconds * len(workloads)
-                captures.append(
-                    UNLOGGED | {"windows": turns.rounds(budget, seconds / 20, examples)}
-                )
+        settings = self.run.settings
+        seconds = settings.window_seconds
+        budget = capture_seconds or seconds * len(workloads)
+        pace = Pace(window=seconds / 20, seconds=budget, examples=examples)
+        stem = self.run.new_log(name)
+        turns = Turns(workloads, self.device)
+        turns.take(Pace(rotating=True))  # to warm up
+        numbers = tqdm(range(settings.captures), f"measuring {name}", unit="capture", delay=2)
+        captures = [
+            capture(turns, pace, self.meter, self.run.folder, f"{stem}-{number + 1}", seconds)
+            for number in numbers
+        ]
         self._save(name, captures, key=key, **facts)
 
     def in_fresh_processes(
@@ -280,16 +196,18 @@ class Timer:
 
         Each round is a capture, on the next `size` rows. A meter's windows last at least `seconds`.
         """
-        stem, captures, latencies = self.run.new_log(name), [], []
+        stem = self.run.new_log(name)
+        captures = []
+        singles: dict[str, list[float]] = {key: [] for key in loads}
         for process in tqdm(range(processes), f"timing {name}", unit="process", delay=2):
             texts = deque(rows.texts)
             texts.rotate(-process * rounds * size)
             stems = [f"{stem}-{process * rounds + number + 1}" for number in range(rounds)]
             where = (self.meter and self.meter.name, self.run.folder, stems, seconds)
             found, alone = in_fresh_process(_rounds_here, loads, [*texts], size, process, *where)
-            captures += [capture | {"process": process} for capture in found]
-            latencies.append(alone)
-        singles = {key: [one for part in latencies for one in part[key]] for key in loads}
+            captures += [one | {"process": process} for one in found]
+            for key in loads:
+                singles[key] += np.round(alone[key], 6).tolist()
         self._save(name, captures, key="", ids=rows.ids, on_cpu=[*loads], latencies=singles)
 
     def _save(self, name: str, captures: list[Capture], **facts: Any) -> None:
@@ -303,9 +221,8 @@ class Timer:
         self._use_logs(captures)
 
     def _use_logs(self, captures: list[dict[str, Any]]) -> None:
-        for capture in captures:
-            if capture["log"]:
-                self.run.use_log(capture["log"])
+        for log in filter(None, (one["log"] for one in captures)):
+            self.run.use_log(log)
 
 
 def _rounds_here(
@@ -319,29 +236,11 @@ def _rounds_here(
     seconds: float,
 ) -> tuple[list[Capture], dict[str, list[float]]]:
     """A capture for each of `stems`, and each classifier's seconds for texts sent one at a time."""
-    loaded, meter = (
-        {key: load() for key, load in loads.items()},
-        find_meter(meter_name or "none", "cpu")[0],
-    )
+    loaded = {key: load() for key, load in loads.items()}
+    meter, _ = find_meter(meter_name or "none", "cpu")
     for classify in loaded.values():
         classify(texts[-WARM_UP_TEXTS:])
     turns = Turns({key: feeding(one, texts, size) for key, one in loaded.items()}, "cpu", seed)
-    before = partial(settle, loaded, texts[-1])
-    captures = [
-        turns.logged(meter, folder, stem, seconds)
-        if meter
-        else UNLOGGED | {"windows": list(turns.round(before=before))}
-        for stem in stems
-    ]
-    latencies = {}
-    for key in random.Random(seed).sample([*loaded], len(loaded)):
-        before(key)
-        alone = (timed(key, partial(loaded[key], [one]), 0, "cpu") for one in texts[:LATENCY_TEXTS])
-        latencies[key] = [round(window["seconds"], 6) for window in alone]
-    return captures, latencies
-
-
-def settle(classifiers: Mapping[str, Classifier], text: Text, key: str) -> None:
-    """Let the last classifier's threads stop spinning, and wake the next one's."""
-    clock.sleep(REST_SECONDS)
-    classifiers[key]([text])
+    pace = Pace(wake=waking(loaded, texts[-1]))
+    captures = [capture(turns, pace, meter, folder, stem, seconds) for stem in stems]
+    return captures, latencies(loaded, texts[:LATENCY_TEXTS], seed)

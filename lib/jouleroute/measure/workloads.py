@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -15,7 +14,6 @@ from jouleroute.data.task import Rows
 from jouleroute.energy.windows import Workload
 from jouleroute.routing.live import LiveEngine
 from jouleroute.routing.router import Router
-from jouleroute.text import Text
 
 MOST_SUBSET_TOKENS = 16_000
 MOST_ROWS = 2000
@@ -32,11 +30,6 @@ def stays_on_cpu(classifier: Classifier) -> bool:
 def subset_size(tokens: np.ndarray, size: int) -> int:
     """`size` rows, or fewer where the texts are long or few."""
     return min(size, len(tokens), max(32, int(MOST_SUBSET_TOKENS / tokens.mean())))
-
-
-def subset(rows: Rows, tokens: np.ndarray, size: int) -> Rows:
-    """A fixed, seeded sample to measure on."""
-    return rows.sample(subset_size(tokens, size))
 
 
 def mixed(rows: Rows, tokens: np.ndarray, size: int = MOST_ROWS) -> Rows:
@@ -71,14 +64,3 @@ def climb(backbone: Backbone, depth: int, chunk_tokens: int, inputs: list[Tokens
         for _ in live.walk([depth]):
             live.read(backbone.summary)
     return inputs
-
-
-def to_depth(backbone: Backbone, texts: Sequence[Text], depth: int, chunk_tokens: int) -> Workload:
-    """Run all the texts through `depth` layers. They are tokenised now, or a GPU would wait."""
-    return partial(climb, backbone, depth, chunk_tokens, backbone.tokenize(texts))
-
-
-def filling(backbone: Backbone, texts: Sequence[Text], chunk_tokens: int) -> list[Text]:
-    """The texts, repeated until they fill at least two batches."""
-    tokens = sum(len(row.ids) for row in backbone.tokenize(texts))
-    return list(texts) * math.ceil(2 * chunk_tokens / tokens)

@@ -1,1 +1,1 @@
-"""Features, heads, training, and the live router."""
+"""The method: cached features, the heads that are fitted on them, and training a model to exit."""

@@ -1,1 +1,1 @@
-"""A run's findings, and the report that words them."""
+"""The study: a run's findings, in words, tables and figures."""

@@ -13,11 +13,11 @@ from jouleroute.backbones.sources import USUAL_MAX_TOKENS
 from jouleroute.exits import stats
 from jouleroute.exits.gates import replay
 from jouleroute.exits.selection import Certificate
+from jouleroute.fitting.readable import cut_warning
 from jouleroute.report import display as show
 from jouleroute.report import findings
 from jouleroute.report.comparisons import Comparison
 from jouleroute.report.verdicts import Estimate
-from jouleroute.study.readable import cut_warning
 from jouleroute.study.run import Run
 from jouleroute.tables import (
     UpToDateRun,
@@ -320,7 +320,7 @@ def closing_words(run: Run) -> str:
         return "No verdict yet: it takes notebook 02."
     run = UpToDateRun(run.folder)
     advice, depth = Advice(run), run.facts("task")["depth"]
-    if run.settings.task == "own":
+    if run.settings.own_data:
         lines = ["Verdict: {}. {}".format(*advice.verdict())]
         lines += filter(None, [run.manifest["reason"]])
         warned, commands = advice.warnings(), advice.commands(run.folder)
@@ -339,7 +339,7 @@ def closing_words(run: Run) -> str:
         f"{figures[1]:.1f} of {depth} layers. Always giving the commonest class scores "
         f"{show.percent(advice.majority)}."
     )
-    if run.settings.task == "own" and advice.recommends:
+    if run.settings.own_data and advice.recommends:
         lines.append(f"Its worst class: it finds {advice.worst_class()}.")
         lines.append(f"Certificate: {advice.certificate()}")
     lines += [f"Warning: {warning}" for warning in warned]

@@ -74,7 +74,7 @@ def best_against_rival(run: Run) -> Comparison | None:
 
 def best_against_cut(run: Run) -> Comparison | None:
     """The same router against the model cut short that is nearest to it in cost."""
-    cuts = [one for one in asked(run, "best of each") if "cut-" in one.theirs.key]
+    cuts = [one for one in asked(run, "best of each") if one.theirs.cut]
     return min(cuts, key=lambda one: max(one.speed.value, 1 / one.speed.value), default=None)
 
 
@@ -94,7 +94,7 @@ def shortlist(run: Run, chosen: str | None) -> Cells:
     """Cells for the first page of a user's report, with the `chosen` contender in bold."""
     table = run.table("rivals").query("arithmetic == 'float32'").set_index("key", drop=False)
     figures, results = ["threshold", "accuracy", "layers"], comparisons.of_notebook(run)
-    if table.loc["best", figures].equals(table.loc["router", figures]):
+    if "best" in table.index and table.loc["best", figures].equals(table.loc["router", figures]):
         table = table.drop("best")  # the best gate is the router's own
     recall = run.table("per_class").groupby("key").recall.mean()
     gain = "Speed" if results.unit("router") == "seconds" else "Texts per joule"

@@ -218,7 +218,7 @@ def exit_beats_cascade(run: Run) -> Finding | None:
 
 @finding("Does the router with the chosen gate score below its own full depth? (points)")
 def winner_loses(run: Run) -> Finding | None:
-    if not run.done("06"):
+    if not run.done("06a"):
         return None
     winner = frontier.winner(run)
     return below(Estimate.of(winner, "change", show.points), 0, winner)

@@ -22,7 +22,7 @@ def of_key(run: Run, key: str) -> str | None:
     """None for a rival that a reader added, and on a user's data, where the recorded names stay."""
     if key == "tfidf":
         return "TF-IDF"
-    if run.settings.task == "own":
+    if run.settings.own_data:
         return None
     models = {role: backbone(one["name"]) for role, one in run.manifest["models"].items()}
     ours, (base, *form) = models["encoder"], key.split()

@@ -13,7 +13,6 @@ from typing import Any
 import jinja2
 
 from jouleroute import tables
-from jouleroute.data.suite import SOURCES
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
@@ -27,6 +26,7 @@ from jouleroute.study.folder import locked
 from jouleroute.study.run import Run
 from jouleroute.study.settings import STUDIES
 from jouleroute.study.stages import NOTEBOOKS
+from jouleroute.study.suite_tasks import SOURCES
 from jouleroute.study.upgrade import misranked
 from jouleroute.tables import contenders, costs, discharge, frontier
 from jouleroute.tables.exits import majority
@@ -54,7 +54,8 @@ def render(folder: str | Path, kept_in: Path | None = None) -> Path:
 def _render(run: Run, kept_in: Path | None = None) -> None:
     run.require("02")
     for stage, name in NOTEBOOKS.items():
-        if run.done(stage) and not (run.folder / "notebooks" / name).exists():
+        shown_in_another = "facts" in run.manifest["stages"].get(stage, {})  # see upgrade.py
+        if run.done(stage) and not (shown_in_another or (run.folder / "notebooks" / name).exists()):
             raise JouleRouteError(
                 f"The report takes its figures from {run.folder / 'notebooks' / name}, which is "
                 f"missing. With no model, `jouleroute run --evidence {run.folder} --out NEW` "

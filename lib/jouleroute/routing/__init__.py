@@ -1,1 +1,1 @@
-"""The router: its engines, its files, and certifying and auditing it."""
+"""The product: the Router, which answers texts, and is saved, exported and audited."""

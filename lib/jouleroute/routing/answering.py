@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from jouleroute.data.incoming import Incoming
-from jouleroute.data.outgoing import AnswersFile
 from jouleroute.exits.gates import Gate
 from jouleroute.routing.router import TEXTS_AT_ONCE, Router
 from jouleroute.text import Text
+from jouleroute.userdata.incoming import Incoming
+from jouleroute.userdata.outgoing import AnswersFile
 
 Columns = dict[str, np.ndarray]  # by name, a value for each text
 

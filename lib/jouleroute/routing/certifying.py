@@ -10,9 +10,7 @@ import numpy as np
 from scipy.special import entr
 from tqdm import tqdm
 
-from jouleroute.data import labels as label_names
 from jouleroute.data.splitting import groups_of, links, one_of_each
-from jouleroute.data.table import as_text, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import GATES, ErrorBound, reaches
 from jouleroute.exits.gates import Gate
@@ -21,6 +19,8 @@ from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses
 from jouleroute.routing.guarantee import Guarantee, Traffic
 from jouleroute.text import Text
+from jouleroute.userdata import labels as label_names
+from jouleroute.userdata.table import as_text, listed
 
 DEFAULT_TOLERANCE = 0.02
 _ROUNDING = 1e-6  # between a gate's own figure and one made from the probabilities that it gave

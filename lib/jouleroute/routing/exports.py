@@ -18,7 +18,7 @@ from jouleroute.exits.gates import Gate
 from jouleroute.exporting import exporting
 from jouleroute.exporting.exporting import UNEXPORTED, fail_check, refuse
 from jouleroute.exporting.readme import readme
-from jouleroute.files import file_hash, read_json, write_file
+from jouleroute.files import file_hash, write_file
 from jouleroute.routing import certifying, saved
 from jouleroute.routing.certifying import AnyRouter, Certifiable, Sample
 from jouleroute.routing.engine import ExportEngine, GraphEngine
@@ -26,7 +26,6 @@ from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text
 
 FILES = [saved.EXPORT, saved.GRAPH, saved.TOKENIZER, saved.README]
-EXPORTED = "exported"  # in a run folder: the routers that were exported, which no run replaces
 CHECKED_TEXTS = 48  # of the user's, for their answers; all have their tokens checked
 
 
@@ -206,14 +205,13 @@ def write_again(engine: ExportEngine, gate: Gate, guarantee: Guarantee, folder: 
     write(folder, onnx.load(source / saved.GRAPH), tokenizer, export)
 
 
-def lasting_copy(router: Path) -> Path:
-    """A copy of a run's router that running again leaves alone, or else the router's own folder."""
-    run = router.parent
-    kept = run / EXPORTED / f"{router.name}-{file_hash(router / saved.ROUTER)[:12]}"
-    with suppress(JouleRouteError, OSError):  # it is in no run, or the run cannot be written to
-        if "stages" in read_json(run / "manifest.json") and not kept.exists():
-            kept.parent.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".saving-", dir=kept.parent) as scratch:
+def lasting_copy(router: Path, copies: Path) -> Path:
+    """A copy of a router's folder, in `copies`. If that cannot be written to, the folder itself."""
+    kept = copies / f"{router.name}-{file_hash(router / saved.ROUTER)[:12]}"
+    if not kept.exists():
+        with suppress(OSError):
+            copies.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".saving-", dir=copies) as scratch:
                 shutil.copytree(router, Path(scratch, "router")).rename(kept)
     return kept if kept.exists() else router
 

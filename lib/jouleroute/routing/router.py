@@ -61,6 +61,7 @@ class Router:
         self.max_error: float | None = None  # set where an export always abstains
         self.battery_threshold = empty_threshold(len(classes))  # τ when the battery is empty
         self.folder: Path | None = None  # where it was loaded from
+        self.home = saved.Home()  # what the place that it was loaded from says of it
         self.trained_on: TrainedOn | None = None  # the texts that it was fitted on, if known
         self.reference: Router | None = None  # what it was counted against, until it is saved
 
@@ -283,6 +284,7 @@ class Router:
         if stored.guarantee:
             router.threshold = stored.guarantee.thresholds.get(engine.arithmetic, router.threshold)
         router.folder = folder
+        router.home = saved.home(folder)
         return router
 
     def in_float32(self, device: str | None = None) -> "Router":
@@ -324,7 +326,7 @@ class Router:
         """Whether it stands in for a larger model, so that its own full depth is no reference."""
         if self.guarantee and not self.guarantee.own_reference:
             return self.guarantee.other_router
-        if self.folder and self.folder.name == saved.RECOMMENDED:
+        if self.home.stands_in:
             return True
         return self.depth < (self.model.backbone.depth if self.model else 1)
 
@@ -338,7 +340,7 @@ class Router:
             return Router.from_model(*live.load_original(guarantee.original, device), self.classes)
         if isinstance(self.engine, ExportEngine):
             source = self.engine.source()
-            rival = self.is_rival or (source and source.name.startswith(saved.RECOMMENDED))
+            rival = self.is_rival or (source and saved.home(source).stands_in)
             if exact and not rival:
                 return self
             if source:
@@ -349,8 +351,8 @@ class Router:
             return self if exact else self.in_float32()
         elif guarantee and guarantee.other_router:
             return self.reference or self._load_related(self._reference_folder())
-        elif self.folder and (self.folder.parent / "manifest.json").exists():
-            return self._load_related(self.folder.parent / "router")  # saved with no counts
+        elif self.home.reference:
+            return self._load_related(self.home.reference)
         raise JouleRouteError(
             "This model has no exits, so it is counted against the router of the run that it came "
             "from, which cannot be found. Name that router with --reference."
@@ -418,8 +420,8 @@ class Router:
 
         source = self.folder
         # A rival from an earlier release holds no reference, and finds one only where it lies.
-        if source and (self.guarantee or not self.is_rival):
-            source = exports.lasting_copy(source)
+        if source and self.home.copies and (self.guarantee or not self.is_rival):
+            source = exports.lasting_copy(source, self.home.copies)
         exports.write(folder, graph, tokenizer, exports.describe(exported, folder, source))
         return Router.load(folder)
 

@@ -107,6 +107,23 @@ class Export:
         return held.summary(self.gate, self.arithmetic, self.max_error) if held else None
 
 
+@dataclass(frozen=True)
+class Home:
+    """What a router's place in a run folder says of it. Elsewhere, it says nothing."""
+
+    copies: Path | None = None  # where an exported router is kept, since a new run replaces it
+    stands_in: bool = False  # whether it was recommended in place of a larger model
+    reference: Path | None = None  # that model's router, for one that was saved with no counts
+
+
+def home(folder: Path) -> Home:
+    stands_in = folder.name.startswith(RECOMMENDED)
+    with suppress(JouleRouteError, OSError):
+        if "stages" in read_json(folder.parent / "manifest.json"):
+            return Home(folder.parent / "exported", stands_in, folder.parent / "router")
+    return Home(stands_in=stands_in)
+
+
 def is_export(folder: Path) -> bool:
     return (folder / GRAPH).exists() and not (folder / ROUTER).exists()
 

@@ -1,1 +1,1 @@
-"""Settings, the run folder, its manifest, and what is stale."""
+"""The study: settings, the benchmarks, the run folder and its manifest, and what is stale."""

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from jouleroute.backbones import sources
-from jouleroute.data import benchmarks
 from jouleroute.data.task import Task
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.selection import positions
 from jouleroute.models.trained_on import TrainedOn
+from jouleroute.study import benchmarks
 from jouleroute.study import settings as studies
 from jouleroute.study.settings import Settings
 from jouleroute.text import QuotingWarning
@@ -19,7 +19,7 @@ from jouleroute.text import QuotingWarning
 def load_task(settings: Settings) -> Task:
     """The first study's rows: `train`, `tune`, `certify` and `report`."""
     source = sources.inspect(settings.spec(settings.model, settings.adapter))
-    if settings.task == "own":
+    if settings.own_data:
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always", UserWarning)
             task = _own_task(settings, source.classes)
@@ -45,7 +45,7 @@ def load_intents(settings: Settings) -> Task:
     return benchmarks.banking77() if settings.intents == "banking77" else benchmarks.intent_sample()
 
 
-def obtain(settings: Settings, stages: Collection[str] = ("01", "05", "06")) -> None:
+def obtain(settings: Settings, stages: Collection[str] = ("01", "05", "06a", "06")) -> None:
     """Fetch everything that these notebooks need, or raise naming all that is missing."""
     models: list[sources.ModelSpec] = []
     loaders: list[Callable[[Settings], object]] = []
@@ -55,7 +55,7 @@ def obtain(settings: Settings, stages: Collection[str] = ("01", "05", "06")) -> 
     if "05" in stages and settings.intents:
         models += [settings.spec(settings.decoder), settings.spec(settings.sentence_encoder)]
         loaders.append(load_intents)
-    if "06" in stages and settings.exit_adapter:
+    if "06a" in stages and settings.exit_adapter:
         models.append(settings.spec(settings.exit_base or settings.model, settings.exit_adapter))
     if "06" in stages:
         models += map(settings.spec, filter(None, (settings.rival, settings.narrow_adapter)))
@@ -98,8 +98,8 @@ def first_available() -> tuple[Settings, str]:
 
 
 def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
-    from jouleroute.data import own, usable
-    from jouleroute.data.columns import Wanted
+    from jouleroute.userdata import own, usable
+    from jouleroute.userdata.columns import Wanted
 
     if not settings.data:
         raise JouleRouteError("This study names no data. Give --data FILE.")
@@ -124,7 +124,7 @@ def _trained_on(settings: Settings) -> TrainedOn:
                 source = sources.inspect(spec)
         except JouleRouteError:  # it answers no row, and whatever loads it says why
             continue
-        record |= TrainedOn.complete_record(source)
+        record |= TrainedOn.model(source)
     return record
 
 

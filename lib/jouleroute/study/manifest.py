@@ -36,11 +36,6 @@ def new_entry(settings: dict[str, Any], inputs: dict[str, str | None]) -> dict[s
     return blank | {"settings": settings, "inputs": inputs, "identity": None, "context": None}
 
 
-def identity(entry: dict[str, Any]) -> str:
-    """What later stages record of this one, so that they notice when it changes."""
-    return content_hash([entry[key] for key in ("settings", "inputs", "files")])
-
-
 def identities(manifest: Manifest) -> dict[str, str]:
     """By stage, the identity of each that has finished."""
     return {stage: e["identity"] for stage, e in manifest["stages"].items() if e["identity"]}

@@ -35,7 +35,7 @@ def settle(
     else:
         settings, reason = inputs.first_available()
         print(reason, file=sys.stderr)
-    if changes.get("data") and settings.task != "own":
+    if changes.get("data") and not settings.own_data:
         raise JouleRouteError(f"The study {settings.study} has its own data. Name no study.")
     # Two files of one name would otherwise share a folder, and the second replace the first.
     # A run that starts from another's model must not replace that model either.

@@ -9,7 +9,7 @@ from jouleroute.study import manifest as manifests
 from jouleroute.study.folder import commit, executed_copies, files_under, require_intact
 from jouleroute.study.manifest import Manifest
 from jouleroute.study.settings import ANALYSIS, Settings
-from jouleroute.study.stages import reads
+from jouleroute.study.stages import identity, reads
 
 
 def take_valid(draft: Path, ours: Manifest, source: Path) -> None:
@@ -48,7 +48,7 @@ def take_evidence(draft: Path, ours: Manifest, source: Path, stage: str, tables:
     }
     entry |= {"settings": settings.of(stage), "inputs": manifests.inputs(ours, settings, stage)}
     entry |= {"context": None, "borrowed": _origin(theirs, stage)}
-    entry["identity"] = manifests.identity(entry) if tables else None
+    entry["identity"] = identity(entry) if tables else None
     require_intact(source, files := manifests.files_of(entry))
     commit(draft, ours, source, files, copy_file)
 

@@ -35,7 +35,7 @@ from jouleroute.study import opening, reuse, upgrade
 from jouleroute.study import settings as studies
 from jouleroute.study.manifest import REPORT_FILES as REPORT_FILES
 from jouleroute.study.settings import Settings
-from jouleroute.study.stages import NOTEBOOKS, needs
+from jouleroute.study.stages import NOTEBOOKS, identity, needs
 from jouleroute.study.tidy import difference, parse_csv, to_csv
 
 TIMING_FORMAT = 2
@@ -90,8 +90,11 @@ class Run:
 
     def holds(self, pattern: str) -> bool:
         """Whether the run has such a file: `outputs/examples.npz`, or `logs/live-*`."""
+        return bool(self.files(pattern))
+
+    def files(self, pattern: str) -> list[str]:
         entries = self.manifest["stages"].values()
-        return any(fnmatch(file, pattern) for entry in entries for file in entry["files"])
+        return [file for entry in entries for file in entry["files"] if fnmatch(file, pattern)]
 
     @property
     def borrowed(self) -> dict[str, Any] | None:
@@ -122,6 +125,9 @@ class Run:
             raise JouleRouteError(f"{path} is damaged: {str(error).strip()}") from None
 
     def facts(self, name: str) -> Any:
+        for entry in self.manifest["stages"].values():
+            if name in entry.get("facts", ()) and not self.holds(f"results/{name}.json"):
+                return deepcopy(entry["facts"][name])  # see `upgrade.manifest`
         return upgrade.facts(self, name, read_json(self._existing(f"results/{name}.json")))
 
     def measurement(self, name: str) -> Any:
@@ -245,7 +251,7 @@ class Run:
                 for name in entry["products"]
                 for file in files_in(self.folder / name)
             }
-            entry["identity"] = manifests.identity(entry)
+            entry["identity"] = identity(entry)
             entry["seconds"] = round(time.monotonic() - self._began, 1)
             entry["peak_memory_gb"] = round(peak_memory_gb(), 2)
             self.manifest |= manifests.software()

@@ -14,6 +14,7 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.energy.meters import check_name
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import BUNDLED
+from jouleroute.fitting.readable import DEFAULT
 
 FALLBACKS = ("original", "portable", "sample")  # with no study named, the first that can run
 STUDIES = (*FALLBACKS, "curve", "suite")
@@ -49,7 +50,7 @@ class Settings:
     shares: list[Amount] = _in("01", [0.60, 0.10, 0.15, 0.15])
     split_seed: Seed = _in("01", 0)
     train_rows: Count | None = _in("01", None)
-    model: str = _in("01", "sentence-transformers/all-MiniLM-L6-v2")
+    model: str = _in("01", DEFAULT)
     adapter: str | None = _in("01", None)
     max_tokens: Count | None = _in("01", None)
     device: str = _in("01", "auto")
@@ -86,12 +87,18 @@ class Settings:
     timing_device: str = _in("05", "cpu")
     sentence_encoder: str = _in("05", "sentence-transformers/all-MiniLM-L6-v2")
 
-    exit_adapter: str | None = _in("06", None)
-    exit_base: str | None = _in("06", None)
+    exit_adapter: str | None = _in("06a", None)
+    exit_base: str | None = _in("06a", None)
+    best_tolerance: Amount | None = _in("06a", None)
+    layer_budget: Amount | None = _in("06a", None)
+
     narrow_adapter: str | None = _in("06", None)
     rival: str | None = _in("06", None)
-    best_tolerance: Amount | None = _in("06", None)
-    layer_budget: Amount | None = _in("06", None)
+
+    @property
+    def own_data(self) -> bool:
+        """Whether the rows are a user's, and not a benchmark's."""
+        return self.task == "own"
 
     def of(self, stage: str) -> dict[str, Any]:
         own = [f.name for f in fields(self) if f.metadata.get("stage") == stage]
@@ -103,16 +110,14 @@ class Settings:
         return [name for name in named if name]
 
     def spec(self, model: str, adapter: str | None = None, prompt: str | None = None) -> ModelSpec:
-        """`model` is a folder, or a Hub id with an optional `@revision`."""
-        name, _, revision = (model, "", "") if Path(model).exists() else model.partition("@")
-        return ModelSpec(name, revision or None, adapter, prompt, self.max_tokens)
+        return ModelSpec.named(model, adapter, prompt, self.max_tokens)
 
     def check(self) -> None:
         """Refuse a setting that another leaves without effect."""
         for name in ("train_passes", "train_minutes"):
             if getattr(self, name) and not self.train:
                 raise JouleRouteError(f"{name} has no effect without training. Add --train.")
-        if self.class_weight and self.task != "own":
+        if self.class_weight and not self.own_data:
             raise JouleRouteError("class_weight is for your own data: a study's recipe is fixed.")
         if self.prompt != Settings("").prompt and not self.intents:
             raise JouleRouteError("prompt has no effect here: it is for notebook 05's decoder.")

@@ -1,5 +1,8 @@
 """A study's notebooks in running order, what each one reads, and which of them apply."""
 
+from typing import Any
+
+from jouleroute.files import content_hash
 from jouleroute.study.settings import Settings
 
 NOTEBOOKS = {
@@ -9,6 +12,7 @@ NOTEBOOKS = {
     "03": "03_energy.ipynb",
     "04": "04_stats.ipynb",
     "05": "05_banking77.ipynb",
+    "06a": "06a_gates.ipynb",
     "06": "06_frontier.ipynb",
     "07": "07_suite.ipynb",
 }
@@ -17,15 +21,17 @@ NEEDS = {
     "02": ["01"],
     "03": ["02"],
     "04": ["02"],
+    "06a": ["02", "03"],
     "06": ["02", "03"],
     "bench": ["02"],
 }
-ALSO_READS = {"04": ["03"], "bench": ["05", "06"]}
+ALSO_READS = {"04": ["03"], "06": ["06a"], "bench": ["05", "06"]}
 
 
 def applicable(settings: Settings) -> list[str]:
     whole = not settings.curve_only
-    optional = {"01b": settings.train, "05": whole and settings.intents, "06": whole}
+    optional = {"01b": settings.train, "05": whole and settings.intents}
+    optional["06a"] = optional["06"] = whole
     optional["07"] = False  # the suite is made of other runs, and is no part of one
     return [stage for stage in NOTEBOOKS if optional.get(stage, True)]
 
@@ -38,3 +44,8 @@ def needs(stage: str, settings: Settings) -> list[str]:
 def reads(stage: str, settings: Settings) -> list[str]:
     """The stages whose change makes this one stale."""
     return needs(stage, settings) + ALSO_READS.get(stage, [])
+
+
+def identity(entry: dict[str, Any]) -> str:
+    """What later stages record of a stage's entry in the manifest, to notice when it changes."""
+    return content_hash([entry[key] for key in ("settings", "inputs", "files")])

@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jouleroute.data import suite as tasks
-from jouleroute.data.limits import MIN_TEXTS
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import BUNDLED, cache_folder, content_hash, write_file
 from jouleroute.study import manifest as manifests
+from jouleroute.study import suite_tasks as tasks
 from jouleroute.study.run import Run, refuse_unknown_parameters
 from jouleroute.study.settings import Settings, parse, suggestion
+from jouleroute.userdata.limits import MIN_TEXTS
 
 PUBLISHED = BUNDLED / "data" / "suite"
 

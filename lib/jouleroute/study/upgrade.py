@@ -4,18 +4,28 @@ import math
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
 from jouleroute.energy.meters import covers
 from jouleroute.energy.windows import IDLE
-from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
-from jouleroute.files import files_in
+from jouleroute.exits.gates import FULL_DEPTH, Gate
+from jouleroute.files import files_in, read_json
+from jouleroute.study.settings import Settings
+from jouleroute.study.stages import identity
 
-if TYPE_CHECKING:
-    from jouleroute.study.run import Run
+
+class Stored(Protocol):
+    """What is read of a `Run`, which calls this module."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    def holds(self, pattern: str) -> bool: ...
+    def facts(self, name: str) -> Any: ...
+    def measurement(self, name: str) -> Any: ...
 
 
 Record = dict[str, Any]
@@ -41,7 +51,7 @@ _BENCH_KEYS = {
     ".*, exported, int8": "rival int8",
 }
 _FOLDERS = {"router": "router", "best": "router-best", "narrow": "router-narrow"}
-_RELEASED: dict[str, Record] = {}  # by its evidence's hashes, since a report asks a hundred times
+_OF_GATES = re.compile(r"outputs/(frontier|best)\.|results/frontier_(cand|curv|point)|router-best")
 
 
 def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -53,17 +63,19 @@ def manifest(content: dict[str, Any], folder: Path) -> dict[str, Any]:
         for name in [] if entry["identity"] else entry["products"]:
             entry["product_files"] |= {f"{name}/{file}": None for file in files_in(folder / name)}
     content["settings"].pop("released_split", None)
+    if "06" in content["stages"] and "06a" not in content["stages"]["06"]["inputs"]:
+        _split_off_gates(content, folder)
     return content
 
 
-def facts(run: "Run", name: str, content: Any) -> Any:
+def facts(run: Stored, name: str, content: Any) -> Any:
     """Return the facts stored under `name`, in today's format."""
     if name == "frontier":
         return _with_contenders(run, content)
     return _with_choices(run, name, content)
 
 
-def measurement(run: "Run", name: str, content: Record) -> Record:
+def measurement(run: Stored, name: str, content: Record) -> Record:
     """Return the measurement stored under `name`, in today's format."""
     if name == "bench":
         return content if "timings" in content else _keyed_benchmark(content)
@@ -91,7 +103,13 @@ def measurement(run: "Run", name: str, content: Record) -> Record:
     return content
 
 
-def superseded(run: "Run") -> set[str]:
+def contender(entry: Record) -> Any:
+    """Return a recorded contender with today's fields. Only its key once said that it was cut."""
+    depth = re.match(r"(?:narrow-)?(?:cut|cascade)-(\d+)\b", entry["key"])
+    return {"cut": depth and int(depth[1])} | entry
+
+
+def superseded(run: Stored) -> set[str]:
     """Return the names of the stored tables that today's code would make differently."""
     names = set(misranked(run))
     if run.holds("results/intervals.csv") and "answers_changed" not in _stored(run, "intervals"):
@@ -100,15 +118,12 @@ def superseded(run: "Run") -> set[str]:
         names.add("speed")  # it had no keys and no intervals
     if run.holds("logs/frontier-*") and run.holds("results/frontier_winner.csv"):
         names.add("frontier_points")  # it held the live timings that are now in `rivals`
-    released = run.holds("results/rivals.csv") and not run.holds("results/recommendation.csv")
-    if released and run.measurement("rivals")["meter"]:
-        names |= {"rivals", "duels"}  # `_released_choice` ranks by time, and these by joules
-    if released and not _stored(run, "rivals").query("kind == 'exit'").certified.all():
-        names.add("duels")  # it compared a router's lower precision, certified or not
+    if run.holds("results/rivals.json"):
+        names |= {"rivals", "duels"}  # they marked the choice of a rule that ranked by time
     return names
 
 
-def misranked(run: "Run") -> list[str]:
+def misranked(run: Stored) -> list[str]:
     """Stored tables that took an idle GPU's joules for those of a contender on the CPU."""
     for name, key, tables in (
         ("rivals", "key", ["rivals", "duels"]),
@@ -137,7 +152,39 @@ def _list_unhashed(content: dict[str, Any], folder: Path) -> None:
         }
 
 
-def _with_choices(run: "Run", name: str, content: Any) -> Any:
+def _split_off_gates(content: Record, folder: Path) -> None:
+    """Notebook 06 once chose the gate too. Give stage 06a its share of that one's entry."""
+    stages = content["stages"]
+    whole = stages["06"]
+    if not whole["identity"] or whole["identity"] != identity(whole):
+        return  # it is unfinished or was edited, which `verify` will say
+    gates = stages["06a"] = whole | {"inputs": dict(whole["inputs"]), "context": None}
+    own_settings = Settings("").of("06a")
+    gates["settings"] = {k: v for k, v in whole["settings"].items() if k in own_settings}
+    whole["settings"] = {k: v for k, v in whole["settings"].items() if k not in own_settings}
+    for part in ("files", "product_files"):
+        gates[part] = {name: v for name, v in whole[part].items() if _OF_GATES.match(name)}
+        whole[part] = {name: v for name, v in whole[part].items() if name not in gates[part]}
+    gates["products"] = [name for name in whole["products"] if _OF_GATES.match(name)]
+    whole["products"] = [name for name in whole["products"] if name not in gates["products"]]
+    if "exit-aware" in content["models"]:
+        content["models"]["exit-aware"]["notebook"] = "06a"
+    # Their file stays with stage 06, so the entry itself holds the facts.
+    stored = read_json(folder / "results/frontier.json")
+    tried = stored.get("gates", FIRST_GATES)
+    usual = {"gates": tried, "competing_gates": tried, "models": [], "recipes": None}
+    gates["facts"] = {"gates": {name: stored.get(name, value) for name, value in usual.items()}}
+
+    earlier = whole["identity"]
+    whole["inputs"]["06a"] = gates["identity"] = identity(gates)
+    whole["identity"] = identity(whole)
+    bench = stages.get("bench")
+    if bench and bench["inputs"]["06"] == earlier and bench["identity"] == identity(bench):
+        bench["inputs"]["06"] = whole["identity"]
+        bench["identity"] = identity(bench)
+
+
+def _with_choices(run: Stored, name: str, content: Any) -> Any:
     """Return the facts stored under `name`, with each choice that their release did not record."""
     if name == "task":
         return {"mean_tokens": dict.fromkeys(content["rows"], math.nan), "unreadable": {}} | content
@@ -167,68 +214,29 @@ def _with_choices(run: "Run", name: str, content: Any) -> Any:
     return content
 
 
-def _with_contenders(run: "Run", content: Any) -> Any:
-    content.setdefault("shapes", {})
-    if "competing_gates" not in content:
-        gates = content.get("gates", FIRST_GATES)
-        content |= {"gates": gates, "competing_gates": gates, "measurement": "rivals"}
-        content |= {"choice": None, "int8_as_exported": False}
+def _with_contenders(run: Stored, content: Any) -> Any:
+    content = {"shapes": {}, "measurement": "rivals", "choice": None} | content
+    content.setdefault("int8_as_exported", False)
     if "controls" in content:
         content |= {"measurement": "frontier", "contenders": _first_contenders(run)}
     elif "contenders" not in content and run.holds("results/rivals.json"):
-        entries = [
+        content["contenders"] = [
             {"key": key, **entry, "splits": _splits(run, entry["outputs"])}
             for key, entry in run.facts("rivals").items()
         ]
-        evidence = str([run.manifest["stages"]["06"]["files"], run.measured_with.tolerance])
-        if evidence not in _RELEASED:
-            _RELEASED[evidence] = _released_choice(run, entries)
-        content["published_choice"] = _RELEASED[evidence]
-        for entry in entries:
-            if entry["key"] in content["published_choice"]["recommended"]:
-                entry["folder"] = entry["folder"] or "router-recommended"
-        content["contenders"] = entries
     return content
 
 
-def _stored(run: "Run", table: str) -> pd.DataFrame:
+def _stored(run: Stored, table: str) -> pd.DataFrame:
     """A table as it was written, superseded or not."""
     return pd.read_csv(run.folder / f"results/{table}.csv")
 
 
-def _splits(run: "Run", outputs: str) -> list[str]:
-    files = run.manifest["stages"]["06"]["files"]
-    return [s for s in ("tune", "certify", "report") if f"outputs/{outputs}.{s}.npz" in files]
+def _splits(run: Stored, outputs: str) -> list[str]:
+    return [s for s in ("tune", "certify", "report") if run.holds(f"outputs/{outputs}.{s}.npz")]
 
 
-def _released_choice(run: "Run", entries: list[Record]) -> Record:
-    """What `rivals` marked before there was a `recommendation`. No verdict rests on it.
-
-    The rule took the fastest contender whose tuning score was within half the tolerance.
-    """
-    labelled, margin = run.facts("task")["labelled"], run.measured_with.tolerance / 2
-    accuracy = {
-        one["key"]: replay(
-            run.outputs(f"{one['outputs']}.tune"), Gate(**one["gate"])
-        ).correct.mean()
-        for one in entries
-        if "tune" in one["splits"]
-    }
-    bar = (accuracy["router"] if labelled else 1) - margin - 1e-9
-    vouched = [one["key"] for one in entries if one["certified"] and not labelled]
-    as_good = [
-        key
-        for key, score in accuracy.items()
-        if score >= bar or (key in vouched and key in ("router", "untrained"))
-    ]
-    windows = pd.DataFrame(w for c in run.measurement("rivals")["captures"] for w in c["windows"])
-    windows = windows[windows.workload.isin(as_good)]
-    cost = np.exp(np.log(windows.seconds / windows.examples).groupby(windows.workload).mean())
-    stays = "router" in as_good and cost["router"] < 1.05 * cost.min()
-    return {"as_good": as_good, "recommended": ["router" if stays else cost.idxmin()]}
-
-
-def _first_workloads(run: "Run") -> dict[str, str]:
+def _first_workloads(run: Stored) -> dict[str, str]:
     """By key, the name under which the first release timed a contender, such as "mean, entropy"."""
     table, pooling = _stored(run, "frontier_candidates"), run.facts("heads")["pooling"]
     names = [f"{row.model}, {row.kind}" for row in table.itertuples()]
@@ -238,7 +246,7 @@ def _first_workloads(run: "Run") -> dict[str, str]:
     return known | {re.sub(",? ", "-", name): name for name in names if name not in known.values()}
 
 
-def _first_contenders(run: "Run") -> list[Record]:
+def _first_contenders(run: Stored) -> list[Record]:
     """What the first release timed. Their gates are in its tables, so it takes those first."""
     if run.holds("results/frontier_winner.csv"):
         winner = _stored(run, "frontier_winner").iloc[0]

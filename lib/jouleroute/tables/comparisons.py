@@ -75,8 +75,7 @@ def of_notebook(run: Run) -> Results:
 
 def marked(run: Run, step: str) -> list[str]:
     """The keys that `rivals` marks as `as_good` or as `recommended`."""
-    facts = run.facts("frontier")
-    return (facts.get("published_choice") or facts["choice"] or {}).get(step, [])
+    return (run.facts("frontier")["choice"] or {}).get(step, [])
 
 
 def rivals(run: Run) -> pd.DataFrame:
@@ -102,9 +101,8 @@ def rivals(run: Run) -> pd.DataFrame:
 def questions(run: Run) -> list[tuple[str, str, str]]:
     """The pairs that notebook 06 compares, as (question, our key, their key)."""
     everyone = contenders.of(run)
-    ours = (
-        "narrow" if "narrow" in everyone else "router" if everyone["router"].gate.shape else "best"
-    )
+    preferred = ["narrow", "router"] if everyone["router"].gate.shape else ["narrow", "best"]
+    ours = next((key for key in preferred if key in everyone), "router")
     forms = [one for one in everyone.values() if one.base == ours]
     # A lower precision that is not certified runs at full depth, and so is no router to compare.
     fast = next((one for one in forms[::-1] if one.certified), forms[0])

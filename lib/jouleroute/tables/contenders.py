@@ -11,9 +11,12 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
 from jouleroute.exits.selection import Certificate
+from jouleroute.study import upgrade
 from jouleroute.study.run import Run
 from jouleroute.tables.exits import class_guard, distilled
 
+# With exits; word counts and then one model; one head and no gate; word counts alone.
+Kind = Literal["exit", "cascade", "fixed", "lexical"]
 CONFUSIONS = 10  # listed for each contender
 
 
@@ -28,7 +31,7 @@ class Contender:
     key: str
     name: str
     model: str  # the backbone's name
-    kind: Literal["exit", "cascade", "fixed", "lexical"]
+    kind: Kind
     arithmetic: str = "float32"
     operations: int | None = None  # of one block, for one token
     gate: Gate = FULL_DEPTH
@@ -36,12 +39,14 @@ class Contender:
     folder: str | None = None  # where the run saved it to be shipped
     outputs: str = ""  # its answers are in outputs/OUTPUTS.SPLIT.npz, for each of `splits`
     splits: Sequence[str] = ()
+    cut: int | None = None  # the layers that it keeps of a backbone that was cut short
 
     # The rest exists only while it is measured, and is not recorded.
     load: Callable[[], Any] | None = field(default=None, repr=False)  # gives what answers texts
     classes: Sequence[str] = field(default=(), repr=False)  # in the order of its own outputs
     weights: Sequence[Path] = field(default=(), repr=False)
     on_cpu: bool = field(default=False, repr=False)  # in whole or in part, whatever the device
+    sorts: bool = field(default=True, repr=False)  # whether it gets its texts in order of length
 
     @property
     def base(self) -> str:
@@ -66,7 +71,7 @@ def recorded(record: Mapping[str, Any]) -> dict[str, Contender]:
     """By key, the contenders in notebook 06's facts or in the benchmark's measurement."""
     return {
         entry["key"]: Contender(**entry | {"gate": Gate(**entry["gate"])})
-        for entry in record["contenders"]
+        for entry in map(upgrade.contender, record["contenders"])
     }
 
 

@@ -53,7 +53,9 @@ def frontier_candidates(run: Run) -> pd.DataFrame:
 
     A gate that was added on stored evidence is listed but cannot win: the winner has been timed.
     """
-    facts, certifying, rows = run.facts("frontier"), run.facts("task")["rows"]["certify"], []
+    facts = run.facts("gates")
+    certifying = run.facts("task")["rows"]["certify"]
+    rows = []
     allowed_share = selection.allowed_disagreements(certifying, tolerance(run)) / certifying
     for model in facts["models"]:
         tune = run.outputs(f"frontier.{model}.tune")
@@ -86,13 +88,14 @@ def gate_of(run: Run, router: str) -> Gate:
 def certificates(run: Run, router: str) -> dict[str, Certificate]:
     """By arithmetic. Each counts disagreements with full depth in float32, or with a teacher."""
     gate, reference = gate_of(run, router), run.outputs(f"{router}.float32.certify")
+    arithmetics = [file.split(".")[1] for file in run.files(f"outputs/{router}.*.certify.npz")]
     return {
         name: counted(run, run.outputs(f"{router}.{name}.certify"), gate, reference)
-        for name in run.facts("frontier")["arithmetics"]
+        for name in arithmetics
     }
 
 
-def _certified(run: Run, router: str) -> pd.DataFrame:
+def certified(run: Run, router: str) -> pd.DataFrame:
     """One router in each precision, at the study's tolerance and at the winner's own."""
     gate, held, rows = gate_of(run, router), certificates(run, router), []
     kind, budgeted = gate.kind, router in ("best", "narrow") and not gate.shape
@@ -120,13 +123,13 @@ def _certified(run: Run, router: str) -> pd.DataFrame:
 def frontier_tolerances(run: Run) -> pd.DataFrame:
     """Each router that was scored on the certifying rows, in each precision and tolerance."""
     held = [key for key in ROUTERS if run.holds(f"outputs/{key}.float32.report.npz")]
-    return pd.concat([_certified(run, key) for key in held], ignore_index=True)
+    return pd.concat([certified(run, key) for key in held], ignore_index=True)
 
 
 def winner(run: Run) -> pd.Series:
     """The winner's row of `frontier_tolerances` as it was saved in float32, with its `model`."""
     model = run.table("frontier_candidates").query("chosen").model.item()
-    rows = run.table("frontier_tolerances").query("saved and router == 'best'")
+    rows = certified(run, "best").query("saved")
     return rows.assign(model=model).iloc[0]
 
 
@@ -138,7 +141,8 @@ def paired_change(correct: np.ndarray, other: np.ndarray) -> dict[str, float]:
 
 def frontier_curves(run: Run) -> pd.DataFrame:
     """Each model under each gate at every threshold, on the reported rows."""
-    facts, rows = run.facts("frontier"), []
+    facts = run.facts("gates")
+    rows = []
     for model in facts["models"]:
         outputs = run.outputs(f"frontier.{model}.report")
         for kind in facts["gates"]:
@@ -168,7 +172,7 @@ def frontier_points(run: Run) -> pd.DataFrame:
 
 
 def _points(run: Run) -> Iterator[tuple[str, str, Exits]]:
-    reports = {m: run.outputs(f"frontier.{m}.report") for m in run.facts("frontier")["models"]}
+    reports = {m: run.outputs(f"frontier.{m}.report") for m in run.facts("gates")["models"]}
     for row in run.table("frontier_candidates").itertuples():
         gate = Gate(row.kind, float((winner(run) if row.chosen else row).threshold))
         yield row.model, row.kind, replay(reports[row.model], gate)

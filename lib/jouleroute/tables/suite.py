@@ -20,8 +20,8 @@ from jouleroute.tables.abstention import MAX_ERRORS
 
 TWIN, ONE_THRESHOLD = "twin", "one-threshold"  # the router entered again, and with no shape
 RECERTIFIED = "recertified"  # after a key: the same file at the threshold that int8 itself passes
-STATIC = ("tfidf", "embeddings", "cut-")
-RIVALS = {"static": STATIC, "cascades": (*STATIC, "cascade-")}  # how their keys begin
+UNCUT_RIVALS = ("tfidf", "embeddings")
+RIVALS = {"static": ("lexical", "fixed"), "cascades": ("lexical", "fixed", "cascade")}  # by kind
 # What each secondary measure changes in the planned one.
 SECONDARY: dict[str, dict[str, Any]] = {
     "joules": {"cost": "gross_joules"},
@@ -77,8 +77,9 @@ class Result:
         recertified: bool = False,
     ) -> pd.Series:
         """Each rival's share of the texts, chosen by its accuracy on `split`."""
-        keys = [k for k in self.everyone if k.startswith(RIVALS[against]) and RECERTIFIED not in k]
-        keys = [self.form(key, recertified) for key in keys]
+        planned = [one for one in self.everyone.values() if one.cut or one.key in UNCUT_RIVALS]
+        rivals = [one for one in planned if one.kind in RIVALS[against] and one.key == one.base]
+        keys = [self.form(one.key, recertified) for one in rivals]
         accuracies = self.correct[split][keys].mean().to_numpy()
         return pd.Series(hull.policy(costs[keys].to_numpy(), accuracies, budget), keys)
 

@@ -83,7 +83,7 @@ def _busy(record: dict[str, Any], window: Window, log: PowerLog | None) -> float
     machine = record["hardware"]
     if machine["device"] != "cpu":
         return log.busy_between(window["start"], window["end"]) if log else np.nan
-    if "cpu_seconds" not in window or not record.get("in_process", True):
+    if "cpu_seconds" not in window:
         return np.nan
     return min(window["cpu_seconds"] / window["seconds"] / machine["threads"], 1.0)
 

@@ -12,7 +12,7 @@ from jouleroute.files import file_hash, read_json
 from jouleroute.routing import saved
 from jouleroute.study import manifest, upgrade
 from jouleroute.study.run import Run
-from jouleroute.study.stages import NOTEBOOKS
+from jouleroute.study.stages import NOTEBOOKS, identity
 from jouleroute.study.tidy import difference, parse_csv, to_csv
 from jouleroute.tables import exits, frontier
 
@@ -71,7 +71,7 @@ def _expected(run: Run) -> dict[str, tuple[list[str], Any]]:
         row = run.table("banking77_guard").iloc[0]
         served = row if row.passed else asdict(guard.OFF)
         expected["router-banking77"] = run.facts("banking77")["classes"], served
-    if run.done("06"):
+    if run.done("06a"):
         expected["router-best"] = run.facts("task")["classes"], frontier.winner(run)
     if run.holds("outputs/narrow.float32.report.npz"):
         rows = run.table("frontier_tolerances").query("saved and router == 'narrow'")
@@ -127,7 +127,7 @@ def _unrecorded(run: Run, files: Mapping[str, str | None], report: bool) -> Iter
         name = NOTEBOOKS.get(stage, stage)
         if not run.done(stage):
             yield f"{name} is unfinished, or does not match the manifest's settings"
-        elif entry["identity"] != manifest.identity(entry):
+        elif entry["identity"] != identity(entry):
             yield f"manifest.json was edited after {name} recorded its settings and files there"
     ours = ["results/[!.]*", *(manifest.REPORT_FILES if report else [])]
     paths = (path for glob in ours for path in run.folder.glob(glob) if path.exists())

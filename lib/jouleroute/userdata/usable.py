@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from jouleroute.data import checks, columns, formats, limits
-from jouleroute.data import labels as label_cells
-from jouleroute.data.columns import Wanted
-from jouleroute.data.table import Table, about, listed
 from jouleroute.data.task import Rows
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
+from jouleroute.userdata import checks, columns, formats, limits
+from jouleroute.userdata import labels as label_cells
+from jouleroute.userdata.columns import Wanted
+from jouleroute.userdata.table import Table, about, listed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,10 +12,10 @@ from typing import BinaryIO
 
 import chardet
 
-from jouleroute.data.limits import MAX_TEXT_CHARACTERS
-from jouleroute.data.table import listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import QuotingWarning
+from jouleroute.userdata.limits import MAX_TEXT_CHARACTERS
+from jouleroute.userdata.table import listed
 
 CHUNK_BYTES = 1 << 16
 BATCH_CHARACTERS = 1_000_000

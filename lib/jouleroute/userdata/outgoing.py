@@ -19,11 +19,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from jouleroute.data import formats
-from jouleroute.data.incoming import Source
-from jouleroute.data.table import Table, folded, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.files import atomically, cache_folder, file_hash
+from jouleroute.userdata import formats
+from jouleroute.userdata.incoming import Source
+from jouleroute.userdata.table import Table, folded, listed
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 SHEET_ROWS = 1_048_576

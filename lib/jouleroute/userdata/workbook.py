@@ -13,10 +13,10 @@ import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
 
-from jouleroute.data import limits
-from jouleroute.data.columns import SAMPLE_ROWS, Wanted, clean_row, find_header, from_rows
-from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import limits
+from jouleroute.userdata.columns import SAMPLE_ROWS, Wanted, clean_row, find_header, from_rows
+from jouleroute.userdata.table import Table, as_text, folded, listed
 
 
 def read(path: Path, sheet_name: str | None, wanted: Wanted, data: bytes) -> Table:

@@ -1,10 +1,8 @@
 """Which model can read a user's texts, and what to say of texts that it reads only in part."""
 
-import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -13,12 +11,9 @@ from jouleroute.backbones import sources
 from jouleroute.backbones.tokenizing import unknown_share
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
-from jouleroute.study import inputs
-from jouleroute.study.run import Run
-from jouleroute.study.settings import Settings
 from jouleroute.text import Text
 
-DEFAULT = Settings("").model
+DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 SAMPLE = 2000
 MOST_UNKNOWN = 0.25  # of the tokens of one text, or of all
@@ -40,33 +35,6 @@ def sample(task: Task) -> list[Text]:
     return Rows.numbered(texts).sample(SAMPLE).texts
 
 
-def choose_model(run: Run, task: Task | None = None) -> None:
-    """Settle a user's run on the model that reads its texts, unless they have named one."""
-    settings = run.settings
-    if settings.task != "own":
-        return
-    if settings.model.endswith(DEFAULT) and not settings.adapter:
-        texts = sample(task or inputs.load_task(settings))
-        model, reason = default_for(texts)
-        if run.model_named:
-            require_readable(DEFAULT, _default_tokenizer(), texts)
-            model, reason = settings.model, named_anyway(texts)
-        run.settings = replace(settings, model=model)
-    else:
-        chosen_before = str(run.manifest["reason"]).startswith(f"The model is {MULTILINGUAL},")
-        if chosen_before and settings.model == MULTILINGUAL and not run.model_named:
-            return
-        reason = f"The model is {short_name(settings.model)}, which you named."
-    if reason != run.manifest["reason"]:
-        print(reason, file=sys.stderr)
-    run.manifest["reason"] = reason
-
-
-def short_name(model: str) -> str:
-    """A Hub id as it is, and a folder by its last name, since a report holds no path."""
-    return model.rpartition("/")[2] if model.startswith("/") else model
-
-
 def default_for(texts: Sequence[Text]) -> Choice:
     """The English model for English texts that it can read, and otherwise the multilingual one."""
     if foreign := _foreign(texts):
@@ -77,7 +45,8 @@ def default_for(texts: Sequence[Text]) -> Choice:
 
 
 def named_anyway(texts: Sequence[Text]) -> str:
-    """What to say where the user has asked for the English model by name."""
+    """What to say where the user has named the English model, if it knows their script."""
+    require_readable(DEFAULT, _default_tokenizer(), texts)
     said = f"The model is {DEFAULT}, which you named."
     if foreign := _foreign(texts):
         said += f" It knows only English, and {foreign}: try {MULTILINGUAL}."

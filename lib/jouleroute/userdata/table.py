@@ -9,9 +9,9 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from jouleroute.data import limits
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import clean, identity
+from jouleroute.userdata import limits
 
 folded = identity  # Names and labels are compared as texts are.
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from jouleroute import network
-from jouleroute.data import delimited, limits
-from jouleroute.data.columns import Wanted
-from jouleroute.data.lines import BOM, Decoder
-from jouleroute.data.table import Table, about, folded, listed
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import delimited, limits
+from jouleroute.userdata.columns import Wanted
+from jouleroute.userdata.lines import BOM, Decoder
+from jouleroute.userdata.table import Table, about, folded, listed
 
 _JSON = {".json", ".jsonl", ".ndjson"}
 _TABULAR = {".csv", ".tsv", ".tab"}
@@ -103,7 +103,7 @@ def from_bytes(
     """The content decides the format where it can, since exports are often misnamed."""
     suffix = path.suffix.lower()
     if data.startswith(_ZIP) and suffix != ".zip" and (suffix == ".xlsx" or b"xl/workbook" in data):
-        from jouleroute.data import workbook  # openpyxl is slow to import
+        from jouleroute.userdata import workbook  # openpyxl is slow to import
 
         return workbook.read(path, part, wanted, data)
     if data.startswith((_ZIP, *_PACKED)):

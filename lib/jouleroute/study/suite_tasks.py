@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from jouleroute.data import benchmarks
 from jouleroute.data.splitting import groups_of
+from jouleroute.study import benchmarks
 
 GITHUB = "https://raw.githubusercontent.com"
 Record = tuple[str, str]  # a text and its label

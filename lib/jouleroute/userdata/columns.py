@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, dropwhile, islice
 from typing import Any, NamedTuple
 
-from jouleroute.data import limits
-from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text
+from jouleroute.userdata import limits
+from jouleroute.userdata.table import Table, as_text, folded, listed
 
 OTHER_NAMES = {
     "text": {"texts", "sentence", "utterance", "query", "question", "message", "body", "content"}

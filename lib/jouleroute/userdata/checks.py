@@ -9,10 +9,10 @@ from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
-from jouleroute.data.columns import EXACT, SAMPLE_ROWS, Columns, Wanted, repeats
-from jouleroute.data.table import Table, as_text, listed
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import QuotingWarning, Text, identity
+from jouleroute.userdata.columns import EXACT, SAMPLE_ROWS, Columns, Wanted, repeats
+from jouleroute.userdata.table import Table, as_text, listed
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u9fff"  # Thai, Japanese and Chinese put no space between words
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")

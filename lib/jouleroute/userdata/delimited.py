@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import islice
 
-from jouleroute.data import limits
-from jouleroute.data.columns import (
+from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import limits
+from jouleroute.userdata.columns import (
     EXACT,
     SAMPLE_ROWS,
     Wanted,
@@ -21,8 +22,7 @@ from jouleroute.data.columns import (
     from_rows,
     is_blank,
 )
-from jouleroute.data.table import Table, as_text
-from jouleroute.errors import JouleRouteError
+from jouleroute.userdata.table import Table, as_text
 
 SEPARATORS = "\t;|,"  # Ties go to the first, which is the least likely to be part of a text.
 QUOTING_ADVICE = "Put each such cell in double quotes, and double the quotes inside it."

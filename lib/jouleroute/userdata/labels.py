@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 
-from jouleroute.data import limits
-from jouleroute.data.table import Table, as_text, folded, listed
 from jouleroute.errors import JouleRouteError
+from jouleroute.userdata import limits
+from jouleroute.userdata.table import Table, as_text, folded, listed
 
 _LIST_OF_ONE = re.compile(r"""^\[(['"])([^'"]*)\1\]$""")  # as pandas writes one to a CSV
 _ONE_HOT = re.compile(r"[\[(]? *[01](\.0*)?([,;| ] *[01](\.0*)?)+ *[\])]?")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
-from jouleroute.data import checks, columns, formats, labels, lines
-from jouleroute.data.columns import Wanted
-from jouleroute.data.table import Table, about
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import Text, clean
+from jouleroute.userdata import checks, columns, formats, labels, lines
+from jouleroute.userdata.columns import Wanted
+from jouleroute.userdata.table import Table, about
 
 Source = str | Path | BinaryIO
 # Unlike prose, a header has no space after its commas.

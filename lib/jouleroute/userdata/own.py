@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jouleroute.data import limits, usable
-from jouleroute.data.labels import match_model, own_classes
 from jouleroute.data.splitting import groups_of, held_out, links, split
-from jouleroute.data.table import listed
 from jouleroute.data.task import Rows, Task
-from jouleroute.data.usable import Usable
 from jouleroute.errors import JouleRouteError
 from jouleroute.text import identity
+from jouleroute.userdata import limits, usable
+from jouleroute.userdata.labels import match_model, own_classes
+from jouleroute.userdata.table import listed
+from jouleroute.userdata.usable import Usable
 
 SPLITS = ("train", "tune", "certify", "report")
 SHARES = (0.60, 0.10, 0.15, 0.15)

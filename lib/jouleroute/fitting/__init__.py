@@ -1,0 +1,1 @@
+"""The product: from rows, a model and a recipe to a certified router."""

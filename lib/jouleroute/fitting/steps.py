@@ -1,0 +1,124 @@
+"""The way from rows and a model to a router. The notebooks and the classifier both take it.
+
+model = open_model(spec, device, texts)
+work = Experiment.build(task, model, recipe=recipe)
+design = fit_design(work, tolerance)
+router = certified_router(work, design.heads[0], design.gate, thresholds, tolerance)
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jouleroute.backbones import reference
+from jouleroute.backbones.loading import Model, load_model
+from jouleroute.backbones.sources import ModelSpec
+from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
+from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
+from jouleroute.exits.outputs import Outputs
+from jouleroute.exits.selection import Certificate, ClassGuard
+from jouleroute.fitting.experiment import Experiment
+from jouleroute.fitting.readable import require_readable
+from jouleroute.fitting.shaping import fit_words, shape_gate
+from jouleroute.models.features import in_shards
+from jouleroute.models.heads import Heads
+from jouleroute.models.trained_on import TrainedOn
+from jouleroute.routing.guarantee import Guarantee, Traffic
+from jouleroute.routing.router import Router
+from jouleroute.text import Text
+
+CHECKED_TEXTS = 8
+
+
+def open_model(spec: ModelSpec, device: str, texts: Sequence[Text]) -> Model:
+    """Load a model, if it can read these texts and we run it as transformers does."""
+    model = load_model(spec, device)
+    require_readable(spec.name, model.backbone.tokenizer, texts)
+    reference.check(model, texts[:CHECKED_TEXTS])
+    return model
+
+
+class Design(NamedTuple):
+    """Heads for each seed, and their gate, whose threshold is still to be certified."""
+
+    heads: list[Heads]
+    gate: Gate
+    accuracy: dict[str, float]  # on the tuning rows, by each pooling that was tried
+    layers: dict[str, float]  # the mean on the tuning rows, by each design of gate that was tried
+
+
+def fit_design(work: Experiment, tolerance: float) -> Design:
+    """Fit heads on the training rows, and choose their pooling and gate on the tuning rows."""
+    recipe = work.recipe
+    poolings = work.tried if recipe.pooling == "auto" else [recipe.pooling]
+    fitted = {pooling: work.fit(pooling) for pooling in poolings}
+    accuracy = {pooling: work.tuning_accuracy(heads[0]) for pooling, heads in fitted.items()}
+    heads = fitted[max(accuracy, key=accuracy.__getitem__)]
+    if not recipe.shaping:
+        return Design(heads, FULL_DEPTH, accuracy, {})
+    shaped = shape_gate(work, heads, fit_words(work), recipe.shaping, tolerance)
+    return Design(shaped.heads, replace(FULL_DEPTH, shape=shaped.shape), accuracy, shaped.layers)
+
+
+def certified_router(
+    work: Experiment,
+    heads: Heads,
+    gate: Gate,
+    thresholds: Sequence[float],
+    tolerance: float,
+    protect: Sequence[int] = (),
+) -> Router:
+    """The router at the loosest of `thresholds` that the certifying rows pass."""
+    outputs = work.score([heads], "certify")
+    teachers_answers = outputs.labels if work.original else None
+    guarded = work.recipe.guards_classes or protect
+    guard = ClassGuard(len(work.task.classes), protect) if guarded else None
+    counts = Certificate.count(outputs, gate.kind, thresholds, teachers_answers, guard, gate.shape)
+    guarantee = Guarantee(
+        tolerance, {"float32": counts}, original=work.original, protect=[*protect]
+    )
+    router = as_router(work, heads, gate.at(counts.threshold(tolerance)), guarantee)
+    return observed(work, router, outputs)
+
+
+def as_router(
+    work: Experiment,
+    heads: Heads,
+    gate: Gate = FULL_DEPTH,
+    guarantee: Guarantee | None = None,
+    model: Model | None = None,
+) -> Router:
+    """These heads on the experiment's model, or on another, with a record of what they learnt."""
+    model = model or work.model
+    task = work.task
+    router = Router.from_model(
+        model, heads, task.classes, gate, guarantee, pairs=work.pairs, columns=task.columns
+    )
+    router.trained_on = work.learnt | TrainedOn.model(model.source)
+    return router
+
+
+def observed(work: Experiment, router: Router, outputs: Outputs) -> Router:
+    """`router`, holding what it answers the certifying rows and, with labels, its errors there.
+
+    An audit compares new traffic with the first, and abstaining needs the second. `outputs` is what
+    the router's heads say of those rows.
+    """
+    engine = router.engine
+    errors = {}
+    if work.labelled and outputs.labels.min() >= 0:
+        # In a run, the other rows' labels help to choose a model, and so cannot also bound it.
+        no_choice_follows = "report" not in work.task.splits
+        kept = np.flatnonzero(kept_for_errors(len(outputs.ids)) | no_choice_follows)
+        texts = work.task.splits["certify"].take(kept).texts
+        unreadable = [engine.unreadable(engine.encode(part)) for part in in_shards(texts)]
+        readable = ~np.concatenate([np.zeros(0, bool), *unreadable])
+        errors[engine.arithmetic] = ErrorBound.count(outputs.take(kept), readable)
+    routers_order = np.array([router.classes.index(name) for name in work.task.classes])
+    exits = replay(outputs, router.gate)
+    traffic = Traffic.of(routers_order[exits.prediction[0]], exits.layer[0], len(router.classes))
+    assert router.guarantee
+    router.guarantee = replace(router.guarantee, errors=errors, traffic=traffic)
+    return router
