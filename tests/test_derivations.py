@@ -15,6 +15,7 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
 from jouleroute.energy.meter import PowerLog
 from jouleroute.fitting.experiment import Experiment
+from jouleroute.fitting.recipe import OURS
 from jouleroute.fitting.training import class_weights, usual_loss
 from jouleroute.models import training
 from jouleroute.models.adapters import Recipe, Trainee, cross_entropies
@@ -79,7 +80,7 @@ def test_training_is_adamw_with_a_warm_up_and_a_clipped_gradient(base, tmp_path)
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_the_notebooks_loss_is_the_one_written_out_and_the_one_that_rivals_get(work, labelled):
-    work = replace(work, class_weight="balanced", labelled=labelled)
+    work = replace(work, recipe=replace(OURS, class_weight="balanced"), labelled=labelled)
     random, classes = torch.Generator().manual_seed(0), torch.tensor(ROWS.labels)
     logits, teacher = (torch.randn(shape, generator=random) for shape in [(50, 4, 3), (50, 3)])
     logs = logits.log_softmax(-1)

@@ -30,12 +30,14 @@ from jouleroute.backbones.loading import Model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.splitting import split
 from jouleroute.data.task import Rows, Task
+from jouleroute.data.unlabelled import more_texts, with_unlabelled
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.selection import grid, rows_needed
+from jouleroute.exits.selection import USUAL_SHARE, Promise, grid, rows_needed
 from jouleroute.files import files_in, write_file
 from jouleroute.fitting import readable, steps
 from jouleroute.fitting.experiment import Experiment
 from jouleroute.fitting.recipe import OURS
+from jouleroute.fitting.shaping import at_full_depth, fit_words
 from jouleroute.fitting.training import trained_to_exit
 from jouleroute.models.logistic import ClassWeight
 from jouleroute.models.trained_on import TrainedOn
@@ -65,28 +67,40 @@ def _as_value_errors() -> Iterator[None]:
 class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
     """Fits heads on `model`, and certifies when a text may leave. `router_` is the result.
 
+    With neither a `tolerance` nor a `max_loss`, it promises to lose at most 2 points of accuracy.
     With `train`, the model itself is first trained to exit. `random_state` decides the split.
     """
 
     def __init__(
         self,
         model: str = readable.DEFAULT,
-        tolerance: float = 0.02,
+        tolerance: float | None = None,
         train: bool = False,
         random_state: Any = 0,
         class_weight: str | dict[Any, float] | None = None,
         device: str = "auto",
         max_tokens: int | None = None,
+        max_loss: float | None = None,
     ):
-        self.model, self.tolerance, self.train = model, tolerance, train
-        self.random_state, self.class_weight, self.device = random_state, class_weight, device
+        self.model = model
+        self.tolerance = tolerance
+        self.train = train
+        self.random_state = random_state
+        self.class_weight = class_weight
+        self.device = device
         self.max_tokens = max_tokens
+        self.max_loss = max_loss
 
     @_as_value_errors()
-    def fit(self, X: Any, y: Any, groups: Iterable[Any] | None = None) -> "EarlyExitClassifier":
-        """`X` holds texts, or pairs of them. Rows that share `groups` stay together."""
+    def fit(
+        self, X: Any, y: Any, groups: Iterable[Any] | None = None, unlabelled: Any = None
+    ) -> "EarlyExitClassifier":
+        """`X` holds texts, or pairs of them. Rows that share `groups` stay together.
+
+        `unlabelled` holds more such texts, which teach the early heads and certify the gate.
+        """
         validate_data(self, X, skip_check_array=True, ensure_2d=False)  # notes the columns' names
-        tolerance = certifying.tolerance_for(None, float(self.tolerance))
+        promise = Promise.checked(self.tolerance, self.max_loss) or Promise(max_loss=USUAL_SHARE)
         seed = _seed(self.random_state)
         classes, rows = _rows(X, y, groups)
         weights = _class_weight(self.class_weight, classes)
@@ -94,21 +108,12 @@ class EarlyExitClassifier(ClassifierMixin, BaseEstimator):
         recipe = replace(OURS, seeds=[seed], class_weight=weights, keeps_classifier=False)
 
         model = self._open_model(rows.sample(readable.SAMPLE).texts)
-        splits = _splits(rows, tolerance, seed, TrainedOn.model(model.source))
+        more = _unlabelled(unlabelled, rows)
+        splits = _splits(rows, more, promise, seed, TrainedOn.model(model.source))
         task = Task([str(label) for label in classes], splits, {})
         work = Experiment(task, model, {}, labelled=True, recipe=recipe)
         work = trained_to_exit(work, seed) if self.train else work.on(model, ["train", "tune"])
-        depth = model.backbone.depth
-        if "certify" in splits:
-            design = steps.fit_design(work, tolerance)
-            thresholds = grid("entropy", len(classes), depth)
-            router = steps.certified_router(
-                work, design.heads[0], design.gate, thresholds, tolerance
-            )
-        else:
-            head, _ = work.calibrate(work.fit_one(depth))
-            router = steps.as_router(work, head)
-        self.router_ = router
+        self.router_ = _router(work, promise)
         self.classes_ = classes
         return self
 
@@ -211,7 +216,16 @@ def _class_weight(asked: Any, classes: np.ndarray) -> ClassWeight:
     return dict(enumerate(weights.tolist()))
 
 
-def _splits(rows: Rows, tolerance: float, seed: int, trained_on: TrainedOn) -> dict[str, Rows]:
+def _unlabelled(X: Any, labelled: Rows) -> Rows:
+    texts = [] if X is None else [text for text in _texts(X) if any(text)]
+    if any(isinstance(text, str) != isinstance(labelled.texts[0], str) for text in texts):
+        raise JouleRouteError("The unlabelled texts must be pairs if, and only if, the others are.")
+    return Rows(len(labelled) + np.arange(len(texts)), texts, None)
+
+
+def _splits(
+    rows: Rows, unlabelled: Rows, promise: Promise, seed: int, trained_on: TrainedOn
+) -> dict[str, Rows]:
     """Rows that are too few to certify anything are trained on instead."""
     labels = np.asarray(rows.labels).tolist()
 
@@ -222,14 +236,25 @@ def _splits(rows: Rows, tolerance: float, seed: int, trained_on: TrainedOn) -> d
         return {"train": rows, "tune": rows}
 
     splits = parts(*SHARES.values())
+    if len(unlabelled):
+        splits = with_unlabelled(splits, unlabelled, seed, trained_on)
     held = len(splits.get("certify", ()))
-    needed = rows_needed(tolerance)
+    needed = rows_needed(promise.least)
     if held >= needed:
         return splits
     warnings.warn(
-        f"Running at full depth: a tolerance of {tolerance:g} takes {needed:,} "
-        f"independent rows to certify, and there are {held:,}. That takes about "
-        f"{round(1.15 * needed / SHARES['certify'], -1):,.0f} in all.",
+        f"Running at full depth: {promise} takes {needed:,} independent rows to certify, and "
+        f"there are {held:,}. {more_texts(needed, held, SHARES['certify'])}",
         stacklevel=4,
     )
     return parts(1 - SHARES["tune"], SHARES["tune"])
+
+
+def _router(work: Experiment, promise: Promise) -> Router:
+    depth = work.model.backbone.depth
+    if not work.held("certify"):
+        top, _ = work.calibrate(work.fit_one(depth))
+        return steps.as_router(work, at_full_depth(work, top, fit_words(work)))
+    design = steps.fit_design(work, promise)
+    thresholds = grid("entropy", len(work.task.classes), depth)
+    return steps.certified_router(work, design.heads[0], design.gate, thresholds, promise)

@@ -31,13 +31,15 @@ SETTING_FLAGS = {
     "data": ("FILE", "your own table, file of lines, or Hub data set"),
     "model": ("ID_OR_FOLDER", "a plain or fine-tuned model, or a peft adapter"),
     "test_data": ("FILE", "your own test split"),
+    "unlabelled": ("FILE", "more texts, with no labels: they teach the heads, and certify"),
     "text_column": ("C", "the column of texts; repeat it to join several"),
     "pair_column": ("C", "the column with the second text of a pair, or `none`"),
     "label_column": ("C", "the column of labels, or `none`"),
     "group_column": ("C", "rows that share this column stay together, and count as one"),
     "label_map": ("A=B,...", "rename labels, or a fine-tuned model's: 0=refund,1=other"),
     "encoding": ("NAME", "the file's encoding, where it cannot be told"),
-    "tolerance": ("SHARE", "the share of answers that may differ from full depth (default 0.02)"),
+    "max_loss": ("SHARE", "the accuracy that may be lost (with labels, the default is 0.02)"),
+    "tolerance": ("SHARE", "the share of answers that may change (default 0.02 with no labels)"),
 }
 OTHER_COLUMNS = ("label", "pair", "group")
 AddArgument = Callable[..., Any]
@@ -100,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = command(preview)
     add("file", nargs="?", metavar="FILE", help="the same as --data FILE")
-    _add_setting_flags(add, without=("model", "tolerance"))
+    _add_setting_flags(add, without=("model", "max_loss", "tolerance"))
 
     add = command(report)
     add("run", metavar="RUN", type=Path)
@@ -128,6 +130,7 @@ def parser() -> argparse.ArgumentParser:
     add("folder", metavar="DIR", type=Path)
     add("--precision", default="float32", choices=("float32", "int8"), help="default float32")
     add("--tolerance", type=float, metavar="SHARE", help="use the threshold certified for this")
+    add("--max-loss", type=float, metavar="SHARE", help="the same, for the accuracy that is lost")
     add("--data", metavar="FILE", help="texts to certify the file on (default: the run's, in int8)")
     add("--model", metavar="FOLDER", help="where the backbone is, if it has moved")
     add("--max-error", type=float, metavar="SHARE", help="add the output `answered`")
@@ -138,6 +141,7 @@ def parser() -> argparse.ArgumentParser:
     add("file", metavar="FILE", help="recent texts, as a table or lines; labels are not needed")
     add("--save", metavar="DIR", type=Path, help="write a router certified on these texts")
     add("--tolerance", type=float, metavar="SHARE", help="default: the certificate's")
+    add("--max-loss", type=float, metavar="SHARE", help="default: the certificate's")
     add("--reference", metavar="ROUTER", help="compare with this float32 router's full depth")
     add("--max-error", type=float, metavar="SHARE", help="test this bound against the labels")
     _add_loading_flags(add)
@@ -194,7 +198,10 @@ def preview(arguments: Namespace) -> None:
     data = arguments.file or arguments.data
     read = usable.read(data, arguments.test_data, _wanted(arguments), arguments.encoding)
     label_map = settings.parse("label_map", arguments.label_map) if arguments.label_map else {}
-    shown = own.preview(read, label_map)
+    more = None
+    if arguments.unlabelled:
+        more = own.read_unlabelled(arguments.unlabelled, read[0], arguments.encoding)
+    shown = own.preview(read, label_map, more)
     print(json.dumps(shown, indent=1, ensure_ascii=sys.stdout.encoding != "utf-8"))
 
 
@@ -255,10 +262,12 @@ def route(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a router as one ONNX file, with its tokenizer and its certificate."""
+    from jouleroute.exits.selection import Promise
     from jouleroute.files import read_json
     from jouleroute.routing import saved
+    from jouleroute.routing.certifying import promise_for
     from jouleroute.routing.router import Router
-    from jouleroute.study.certifying_rows import certifying_rows
+    from jouleroute.study.certifying_rows import RunRows, rows_of_run
     from jouleroute.userdata import incoming
 
     described = [getattr(arguments, f"{role}_column") for role in ("text", *OTHER_COLUMNS)]
@@ -266,16 +275,20 @@ def export(arguments: Namespace) -> None:
         raise JouleRouteError("The columns and the encoding describe --data, which was not given.")
     router = Router.load(arguments.router, arguments.model, device="cpu")
     abstains = arguments.max_error is not None
-    folder, texts, labels, groups = arguments.folder.expanduser(), None, None, None
+    asked = Promise.checked(arguments.tolerance, arguments.max_loss)
+    takes_labels = abstains or promise_for(router.guarantee, asked).max_loss
+    int8 = arguments.precision == "int8"
+    own = rows_of_run(arguments.router, abstains) if int8 and router.guarantee else RunRows()
+    texts, labels, groups = own.certifying, own.labels if takes_labels else None, None
     if arguments.data:
         wanted = _wanted(arguments, router)
-        wanted = wanted if abstains or wanted.label else replace(wanted, label="none")
+        wanted = wanted if takes_labels or wanted.label else replace(wanted, label="none")
         rows = incoming.read(_source(arguments.data), wanted, arguments.encoding)
         texts, labels, groups = rows.texts, _renamed(rows.labels, arguments), rows.groups
-    elif arguments.precision == "int8" and router.guarantee:
-        texts, labels = certifying_rows(arguments.router, for_errors=abstains)
-    terms = {"tolerance": arguments.tolerance, "max_error": arguments.max_error}
-    router.export(folder, arguments.precision, texts, labels=labels, groups=groups, **terms)
+    folder = arguments.folder.expanduser()
+    terms = {name: getattr(arguments, name) for name in ("tolerance", "max_loss", "max_error")}
+    terms |= {"labels": labels, "groups": groups, "calibration": own.training}
+    router.export(folder, arguments.precision, texts, **terms)
     config = read_json(folder / saved.EXPORT)
     shown = {key: config[key] for key in ("gate", "threshold", "certified", "certificate")}
     print(json.dumps({"folder": str(arguments.folder), "precision": arguments.precision} | shown))
@@ -292,6 +305,7 @@ def audit(arguments: Namespace) -> int:
         rows.texts,
         arguments.save,
         tolerance=arguments.tolerance,
+        max_loss=arguments.max_loss,
         reference=Router.load(arguments.reference) if arguments.reference else None,
         groups=rows.groups,
         labels=_renamed(rows.labels, arguments),

@@ -32,6 +32,8 @@ from jouleroute.study.settings import Settings
 from jouleroute.study.stages import NOTEBOOKS, applicable, needs
 from jouleroute.tables import UpToDateRun
 
+TIMED = ("03", "06", "06b")  # the stages that use a meter
+
 
 def run_study(
     study: str | None = None,
@@ -43,13 +45,13 @@ def run_study(
     evidence: str | Path | None = None,
     **settings: Any,
 ) -> Run:
-    """What `jouleroute run` does. `data` and `test_data` may also be DataFrames."""
+    """What `jouleroute run` does. Each file of data may also be a DataFrame."""
     if study == "suite":
         if from_run:
             raise JouleRouteError("The suite takes no --from: each of its runs starts afresh.")
         return Run(_run_suite(out, evidence, only and list(only), settings))
     with ExitStack() as stack:
-        for name in ("data", "test_data"):
+        for name in ("data", "test_data", "unlabelled"):
             if isinstance(settings.get(name), pd.DataFrame):
                 # Notebooks run in other processes, and a run folder keeps no user's text.
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "table.parquet"
@@ -211,7 +213,7 @@ def _explaining_failure(folder: Path, earlier: Run | None) -> Iterator[None]:
 
 
 def _stages(run: Run, only: Collection[str] | None, source: Run | None) -> list[str]:
-    possible = [stage for stage in applicable(run.settings) if not source or source.done(stage)]
+    possible = [*filter(source.done, NOTEBOOKS)] if source else applicable(run.settings)
     if source and not possible:
         source.require("01")
     if only is None:
@@ -235,7 +237,7 @@ def _require_no_own_notebooks(folder: Path, stages: list[str]) -> None:
 
 def _meter(run: Run, stages: list[str], stack: ExitStack) -> str | None:
     """The meter's name, with permission to use it until the run ends."""
-    if not {"03", "06"} & set(stages):
+    if not set(TIMED) & set(stages):
         return None
     from jouleroute.energy.meters import find_meter, permission
 
@@ -247,8 +249,8 @@ def _meter(run: Run, stages: list[str], stack: ExitStack) -> str | None:
 
 
 def _take_benchmark(run: Run, source: Run) -> None:
-    if run.settings.tolerance != source.settings.tolerance:
-        _say("The benchmark is left out: it timed routers certified for another tolerance.")
+    if run.settings.promise(True) != source.settings.promise(True):
+        _say("The benchmark is left out: it timed routers certified for another promise.")
     elif not run.done("bench") and all(run.done(s) == source.done(s) for s in NOTEBOOKS):
         reuse.take_evidence(run.folder, run.manifest, source.folder, "bench", tables=True)
 
@@ -264,7 +266,7 @@ def _execute(run: Run, stage: str, meter: str | None, evidence: Run | None, forc
     else:
         measured_by = [
             hardware(choose_device(run.settings.device)),
-            stage in ("03", "06") and meter,
+            stage in TIMED and meter,
         ]
     context = content_hash([manifests.code_hash(source), *measured_by])
     unchanged = run.done(stage) and run.manifest["stages"][stage]["context"] == context

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -55,6 +56,18 @@ class Backbone(ABC):
 
     @abstractmethod
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]: ...
+
+    def tokenize_whole(self, texts: Sequence[Text], limit: int | None) -> list[Tokens]:
+        """As `tokenize`, and each single text that was cut also gets up to `limit` `whole` ids."""
+        inputs = self.tokenize(texts)
+        if not limit or limit <= self.max_tokens:
+            return inputs
+        cut_rows = [row for row, one in enumerate(inputs) if one.truncated]
+        cut_rows = [row for row in cut_rows if isinstance(texts[row], str)]
+        longer = tokenizing.encode(self.tokenizer, [texts[row] for row in cut_rows], limit)
+        for row, whole in zip(cut_rows, longer):
+            inputs[row] = replace(inputs[row], whole=whole.ids)
+        return inputs
 
     @abstractmethod
     def embed(self, ids: Tensor, chunk: Chunk) -> Tensor: ...

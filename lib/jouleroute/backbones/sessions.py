@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 BATCH_TOKENS = 1024
+CALIBRATED = "int8-calibrated"  # the arithmetic of a graph that rounding.py made
 Encoded = tuple[list[int], list[int] | None]  # token ids, and their types unless all are 0
 
 

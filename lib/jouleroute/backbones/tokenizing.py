@@ -29,11 +29,17 @@ class Tokens:
     shared: int = 0
     types: list[int] | None = None  # None where every token has type 0, as in a single text
     empty: bool = False  # only a prompt's tokens are here, and `span` is the last of them
+    whole: list[int] | None = None  # of a text that was cut, more of its ids, for head 0 to count
 
     @property
     def own(self) -> list[int]:
         """The ids without any prompt's."""
         return self.ids[slice(*self.span)]
+
+    @property
+    def counted(self) -> list[int]:
+        """The ids that head 0 counts."""
+        return self.whole or self.own
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,14 @@ def encode(tokenizer: Any, texts: Sequence[Text], limit: int, whole: bool = True
         sides = list(zip(*(shorter.pair(p) if tokenizer.is_fast else p for p in pairs.values())))
         found.update(zip(pairs, _encode(tokenizer, sides, limit, whole)))
     return [found[row] for row in range(len(texts))]
+
+
+def kept_at_ends(tokenizer: Any, limit: int) -> tuple[int, int]:
+    """How many ids from the start and from the end of a long text make it up once it is cut."""
+    marks = call(tokenizer, ["a"], return_special_tokens_mask=True)["special_tokens_mask"][0]
+    if tokenizer.truncation_side == "left":
+        return marks.index(0), limit - marks.index(0)
+    return limit - marks[::-1].index(0), marks[::-1].index(0)
 
 
 def meaningless_ids(tokenizer: Any) -> frozenset[int]:

@@ -19,9 +19,9 @@ _DOUBTS = {float(f"{d:.2g}") for d in (*np.geomspace(1e-6, 0.1, 51), *np.arange(
 GATES = [Gate("confidence", float(np.float32(1 - doubt))) for doubt in sorted(_DOUBTS)]
 
 
-def kept_for_errors(rows: int) -> np.ndarray:
-    """Marks every second certifying row. Their labels bound the error, and choose nothing else."""
-    return np.arange(rows) % 2 == 1
+def kept_for_errors(labels: np.ndarray) -> np.ndarray:
+    """Marks every second certifying row, if it has a label. Those rows bound a router's error."""
+    return (np.arange(len(labels)) % 2 == 1) & (labels >= 0)
 
 
 def reaches(confidence: np.ndarray, gate: Gate) -> np.ndarray:

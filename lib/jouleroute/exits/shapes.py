@@ -36,7 +36,7 @@ class Tuning:
             weights = (1 + len(top) / (rows[top] * np.count_nonzero(rows))) / 2
             blind = entr((rows + 1) / (rows + 1).sum()).sum()
         changed = outputs.prediction[0] != top[:, None]
-        risks = [_risk(*head, weights) for head in zip(entropy.T[:-1], changed.T)]
+        risks = [risk_of_change(*head, weights) for head in zip(entropy.T[:-1], changed.T)]
         risk = np.stack([*risks, np.zeros(len(top))], axis=1) * weights[:, None]
         return cls(outputs.layers, entropy, risk, classes, blind)
 
@@ -74,8 +74,11 @@ class Tuning:
         return best
 
 
-def _risk(entropy: np.ndarray, changed: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A smooth curve through the changes, since a few hundred rows hold only a handful."""
+def risk_of_change(entropy: np.ndarray, changed: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row, the chance that one head changes its answer, from that head's entropy.
+
+    It is a smooth curve through the changes, since a few hundred rows hold only a handful.
+    """
     # Two invented rows as unsure as any, one changed and one not, give it both outcomes.
     doubt = np.log(np.append(entropy, [entropy.max()] * 2) + 1e-9)[:, None]
     outcomes, weights = np.append(changed, [True, False]), np.append(weights, [1, 1])

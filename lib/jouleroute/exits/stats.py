@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import brentq
-from scipy.special import betainc, betaincinv, gammaincinv, stdtrit
+from scipy.special import betainc, betaincinv, stdtrit
 from scipy.stats import binomtest, t
 
 RESAMPLES = 10_000
@@ -77,32 +77,6 @@ def melded_upper(gained: float, lost: float, rows: int) -> float:
     return brentq(excess, -1, 1, xtol=1e-13)
 
 
-def mean_recall_change(differences: np.ndarray, labels: np.ndarray) -> tuple[float, float, float]:
-    """The change in mean recall over the classes in `labels`, and its 95% interval.
-
-    `differences` are -1, 0 or 1. Gains and losses are each a weighted count, with a gamma interval
-    that allows for one more row of the rarest class. So a class with few rows keeps the interval
-    wide, even where no answer of it changed.
-    """
-    rows = np.bincount(labels)
-    weights = 1 / (rows[labels] * np.count_nonzero(rows))
-
-    def bounded(chosen: np.ndarray) -> tuple[float, float, float]:
-        total, variance, most = weights @ chosen, weights**2 @ chosen, weights.max()
-        low = _gamma_quantile(0.025, total, variance) if total else 0.0
-        return total, total - low, _gamma_quantile(0.975, total + most, variance + most**2) - total
-
-    gained, fewer_gained, more_gained = bounded(differences > 0)
-    lost, fewer_lost, more_lost = bounded(differences < 0)
-    change = float(gained - lost)
-    below, above = np.hypot([fewer_gained, more_gained], [more_lost, fewer_lost]).tolist()
-    return change, max(-1.0, change - below), min(1.0, change + above)
-
-
-def _gamma_quantile(share: float, mean: float, variance: float) -> float:
-    return gammaincinv(mean**2 / variance, share) * variance / mean
-
-
 def resampling_weights(random: np.random.RandomState, items: int, resamples: int) -> np.ndarray:
     """(resamples, items): each item's share of each resample drawn with replacement."""
     draws = random.randint(items, size=(resamples, items)) + items * np.arange(resamples)[:, None]
@@ -165,3 +139,17 @@ def ratio_p(ratio: float, high: float, pairs: int) -> float:
         return 1.0
     error = max(np.log(high / ratio), 1e-12) / t.ppf(0.975, pairs - 1)
     return float(2 * t.sf(abs(np.log(ratio)) / error, pairs - 1))
+
+
+def beats_majority(answers: np.ndarray, labels: np.ndarray, balanced: bool = False) -> bool:
+    """Whether the answers follow the labels beyond chance, and beat giving the commonest class.
+
+    A model that was asked to be `balanced` gives up accuracy on purpose, so only the first counts.
+    """
+    present, rows = np.unique(labels, return_counts=True)
+    recall = np.bincount(labels, answers == labels)[present] / rows
+    # Answers that ignore the text would find each class as often as they give it.
+    chance = np.bincount(answers, minlength=present.max() + 1)[present] / len(answers)
+    standard_error = np.sqrt((chance * (1 - chance) / rows).sum())
+    informed = (recall - chance).sum() > 3 * standard_error
+    return bool(informed and (balanced or (answers == labels).sum() > rows.max()))

@@ -3,7 +3,6 @@
 Each head's `If` holds all the layers above it, so a layer that no row reaches costs nothing.
 """
 
-from collections.abc import Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,10 +15,11 @@ from torch import Tensor
 
 from jouleroute.backbones.encoder import Attention, Encoder
 from jouleroute.backbones.loading import Model
+from jouleroute.backbones.tokenizing import kept_at_ends
 from jouleroute.backbones.tracing import Graph, Value
 from jouleroute.exits.gates import RULES, Gate
+from jouleroute.exporting.traced_texts import TracedTexts, sum_by_row, unpadded
 from jouleroute.models.heads import Heads
-from jouleroute.models.words import FIRST_FACTOR, MODULUS, PAIR, PAIR_WEIGHT, SCRAMBLE, Words
 
 MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three
 # Softmax sums eight keys at a time. With a multiple of eight, more padding adds only zeros and a
@@ -62,15 +62,13 @@ class TracedRows:
 
     @classmethod
     def pack(
-        cls, ids: Value, mask: Value, types: Value | None, heads: int, width: int, max_tokens: int
+        cls, texts: TracedTexts, heads: int, width: int, limit: int
     ) -> tuple[Value, "TracedRows"]:
-        """The real tokens' ids, and their rows. Inputs are (rows, tokens)."""
-        g = ids.graph
-        real = g("Transpose", g("NonZero", mask))
-        lengths = g("ReduceSum", mask, [1], keepdims=0)
-        starts, row = g("CumSum", lengths, 0, exclusive=1), real.take(0, axis=1)
-        positions = g("Range", 0, g("Size", row), 1) - starts.take(row)
-        longest, last = g("ReduceMax", lengths, keepdims=0), lengths.reshape(-1, 1, 1) - 1
+        """The ids of the tokens that the model reads, and their rows."""
+        g = texts.ids.graph
+        real, lengths, starts, row, positions = unpadded(texts.read)
+        longest = g("ReduceMax", lengths, keepdims=0)
+        last = lengths.reshape(-1, 1, 1) - 1
 
         def slots(count: Value, part: int) -> Slots:
             steps = g("Range", 0, count, 1)  # a slot past the end repeats the last token
@@ -82,16 +80,9 @@ class TracedRows:
         padding = g("Greater", keys.positions, last.reshape(-1, 1, 1, 1)).cast("f4") * _HIDDEN
         back = positions.reshape(-1, 1) + longest * np.arange(heads)
         layout = (lengths, starts, row, queries, keys, padding, back, longest * heads)
-        packed_types = g("GatherND", types, real) if types else None
-        rows = cls(g, heads, width, max_tokens, *layout, positions=positions, types=packed_types)
-        return g("GatherND", ids, real), rows
-
-    def noting_unreadable(self, ids: Value, mask: Value, meaningless: Set[int]) -> "TracedRows":
-        """Note the rows that have only `meaningless` tokens. Inputs are (rows, tokens)."""
-        g = self.graph
-        matches = g("Equal", ids.reshape(0, 0, 1), sorted(meaningless)).cast("i8")
-        counts = g("ReduceSum", matches * mask.reshape(0, 0, 1), [1, 2], keepdims=0)
-        return replace(self, unreadable=g("Equal", counts, self.lengths).reshape(-1, 1))
+        types = texts.types and g("GatherND", texts.types, real)
+        noted = (texts.unreadable, positions, types, texts.of_words)
+        return g("GatherND", texts.ids, real), cls(g, heads, width, limit, *layout, *noted)
 
     def positions_past(self, padding: int, ids: Value) -> Value:
         """RoBERTa's positions, which count from after the padding id and pass over it."""
@@ -126,52 +117,8 @@ class TracedRows:
             return packed.take(self.starts)
         if pooling == "unit":
             return self.graph("LpNormalization", self.pool(packed, "mean"))
-        return self.total(packed) / self.lengths.cast("f4").reshape(-1, 1)
-
-    def total(self, packed: Value) -> Value:
-        """(rows, width) from (tokens, width): the sum over each row's tokens.
-
-        A running sum adds them in order, so no other row changes a bit of it. It stays in float32,
-        since ONNX Runtime's build for WebGPU has no float64.
-        """
-        g = self.graph
-        steps = self.queries.positions.reshape(-1, 1)
-        inside = g("Less", steps, self.lengths)  # (slots, rows)
-        with_zeros = g("Pad", packed, [0, 0, 1, 0])
-        padded = with_zeros.take(g("Where", inside, self.starts + steps, -1))
-        return g("CumSum", padded, 0).take(-1)
-
-    def count_words(self, ids: Value, words: Words) -> Value:
-        """`words.logits`, from the real tokens' ids."""
-        g = self.graph
-        size = len(words.idf)
-        assert self.positions
-        # Each token is two terms: itself, and the pair that ends at it.
-        firsts = (g("Pad", ids, [1, -1]) + 1).reshape(-1, 1) * [0, 1]
-        seconds = ids.reshape(-1, 1)
-        if words.terms is None:
-            scrambled = (firsts * FIRST_FACTOR + seconds) * SCRAMBLE
-            places = g("Mod", g("Mod", scrambled, MODULUS), size)
-            apart, weights = [0, size + 1], [1.0, PAIR_WEIGHT]
-        else:
-            keys, values = [-1, *words.terms.tolist()], [0, *range(size - 1)]
-            table = {"keys_int64s": keys, "values_int64s": values, "default_int64": size - 1}
-            places = g("LabelEncoder", firsts * PAIR + seconds, **table)
-            apart, weights = [0, 0], [1.0, 1.0]
-        # A row's first token ends no pair. That one gets a place of its own, worth nothing.
-        no_pair = g("Equal", self.positions.reshape(-1, 1), [-1, 0])
-        places = g("Where", no_pair, size, places)
-        cells = self.row.reshape(-1, 1) * (2 * size + 2) + places + apart
-        *_, cell, counts = g.several(4, "Unique", cells.reshape(-1), sorted=0)
-        count = counts.take(cell).cast("f4").reshape(-1, 2)
-        idf = g.constant(np.append(words.idf, 0)).take(places)
-        value = (g("Log", count) + 1.0) * idf * weights
-        # A term's value is shared out among its occurrences, so that sums over tokens give it once.
-        share = value / count
-        weight = g.constant(np.vstack([words.weight, 0 * words.bias])).take(places)
-        by_token = g("MatMul", share.reshape(-1, 1, 2), weight).reshape(0, -1)
-        length = g("Sqrt", self.total(g("ReduceSum", share * value, [1])))
-        return self.total(by_token) / length + words.bias
+        total = sum_by_row(packed, self.lengths, self.starts, self.queries.positions)
+        return total / self.lengths.cast("f4").reshape(-1, 1)
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         g, size = self.graph, self.width // self.heads
@@ -256,14 +203,13 @@ def trace(
     if "token_type_ids" not in backbone.tokenizer.model_input_names:
         types = None  # transformers would not pass them on
 
-    def climb(head: int, hidden: Value, rows: TracedRows) -> tuple[Value, TracedRows]:
-        """From the head before to this one. Below the first layer, `hidden` is the token ids."""
+    def climb(head: int, hidden: Value, rows: Any) -> tuple[Value, Any]:
+        """From the head before to this one. Below the first layer, `rows` are `TracedTexts`."""
         for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
             if index == 0:
-                hidden, rows = (
-                    backbone.embed(hidden, rows),
-                    replace(rows, positions=None, types=None),
-                )
+                packed, rows = TracedRows.pack(rows, backbone.heads, backbone.width, limit)
+                hidden = backbone.embed(packed, rows)
+                rows = replace(rows, positions=None, types=None)
             hidden = backbone.block(index, hidden, rows)
         return hidden, rows
 
@@ -276,7 +222,7 @@ def trace(
             return linear(rows.pool(hidden, heads.pooling), weight, bias)
         return rows.pool(linear(hidden, weight, bias), "mean")  # far fewer numbers to average
 
-    def logits_of(head: int, hidden: Value, rows: TracedRows) -> Value:
+    def logits_of(head: int, hidden: Value, rows: Any) -> Value:
         logits, index = of_words, head - bool(heads.words)
         if index >= 0:
             logits = heads.mixed(index, own_logits(index, hidden, rows), rows.of_words)
@@ -285,39 +231,43 @@ def trace(
             return logits
         return graph("Where", rows.unreadable, np.log(heads.shares), logits)
 
-    def from_head(head: int, hidden: Value, rows: TracedRows, past: list[Value]) -> list[Value]:
+    def from_head(head: int, hidden: Value, rows: Any, past: list[Value]) -> list[Value]:
         """The probabilities and the layer of every row that reaches this head."""
         assert gate
         (hidden, rows), top = climb(head, hidden, rows), head == len(heads.layers) - 1
         if gate.shape and not (gate.shape[head] or top):  # no row can leave here
             return from_head(head + 1, hidden, rows, past)
         probabilities = graph("Softmax", logits := logits_of(head, hidden, rows))
-        layer = graph("Expand", heads.layers[head], graph("Shape", rows.lengths))
+        layer = graph("Expand", heads.layers[head], graph("Shape", logits, end=1))
         if top:
             return [probabilities, layer]
         signals = TracedSignals(logits, probabilities, past)
-        limit = threshold * gate.shape[head] if gate.shape else threshold
-        opens, past = RULES[gate.kind].opens(signals, limit), signals.for_next_head
+        own_threshold = threshold * gate.shape[head] if gate.shape else threshold
+        opens = RULES[gate.kind].opens(signals, own_threshold)
+        past = signals.for_next_head
         if head + 1 < gate.earliest:
             return from_head(head + 1, hidden, rows, past)
         staying = graph("Not", opens)
         kept = graph("NonZero", staying).reshape(-1)
 
         def go_on() -> list[Value]:
-            fewer = rows.keep(hidden, staying, kept)
-            later = from_head(head + 1, *fewer, [value.take(kept) for value in past])
+            their_states, fewer = rows.keep(hidden, staying, kept)
+            later = from_head(head + 1, their_states, fewer, [value.take(kept) for value in past])
             slots = kept.reshape(-1, 1)
             return [graph("ScatterND", a, slots, b) for a, b in zip((probabilities, layer), later)]
 
         some = graph("Size", kept).cast(bool)
         return graph.choose(some, ("f4", "i8"), go_on, lambda: [probabilities, layer])
 
-    shape = (backbone.heads, backbone.width, backbone.max_tokens)
-    hidden, rows = TracedRows.pack(ids, mask, types, *shape)
+    limit = backbone.max_tokens
+    rows: Any = TracedTexts(ids, mask, mask, types)
+    if heads.reach:
+        rows = rows.cut(*kept_at_ends(backbone.tokenizer, limit))
     if heads.shares is not None or abstains:
-        rows = rows.noting_unreadable(ids, mask, backbone.meaningless)
-    of_words = rows.count_words(hidden, heads.words) if heads.words else None
+        rows = rows.noting_unreadable(backbone.meaningless)
+    of_words = rows.count_words(heads.words) if heads.words else None
     rows = rows if heads.mix is None else replace(rows, of_words=of_words)
+    hidden = ids
     if gate is None:
         for head in range(len(heads.layers)):
             hidden, rows = climb(head, hidden, rows)

@@ -49,8 +49,11 @@ def set_default_threshold(graph: Any, threshold: float) -> None:
     default.raw_data = np.array(threshold, "<f4").tobytes()
 
 
-def portable_tokenizer(backbone: Any) -> str:
-    """The model's tokenizer as JSON, set to clean, cut and pad as a router does."""
+def portable_tokenizer(backbone: Any, reach: int | None = None) -> str:
+    """The model's tokenizer as JSON, set to clean, cut and pad as a router does.
+
+    With head 0's `reach` it cuts only there, and the graph cuts again for the layers.
+    """
     own = backbone.tokenizer
     if not own.is_fast:
         refuse(f"its tokenizer, {type(own).__name__}, is Python code that has no tokenizer.json")
@@ -66,7 +69,7 @@ def portable_tokenizer(backbone: Any) -> str:
         normalizers.NFC(),
     ]
     tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
-    tokenizer.enable_truncation(backbone.max_tokens, direction=own.truncation_side)
+    tokenizer.enable_truncation(max(reach or 0, backbone.max_tokens), direction=own.truncation_side)
     tokenizer.enable_padding(pad_id=own.pad_token_id or 0, pad_token=own.pad_token or "[PAD]")
     return tokenizer.to_str()
 
@@ -98,14 +101,14 @@ def probes(backbone: Any, pairs: bool) -> list[Text]:
     return [*zip(texts, texts[::-1])] if pairs else [*texts]
 
 
-def check_tokens(backbone: Any, encode: Encode, raw: list[Text]) -> None:
+def check_tokens(backbone: Any, reach: int | None, encode: Encode, raw: list[Text]) -> None:
     """The exported tokenizer gets the raw texts, as it will when served."""
     for start in range(0, len(raw), 1000):  # in parts, to bound the memory
         texts = raw[start : start + 1000]
-        ours = backbone.tokenize([clean(text) for text in texts])
+        ours = backbone.tokenize_whole([clean(text) for text in texts], reach)
         theirs = encode(texts)
         for text, row, (ids, types) in zip(texts, ours, theirs):
-            if row.ids != ids or row.types not in (None, types):
+            if (row.whole or row.ids) != ids or row.types not in (None, types):
                 fail_check(
                     f"its tokenizer.json gives other tokens than the model's for {text!r:.60}",
                     "The model's tokenizer_config.json may have a setting that tokenizer.json "

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jouleroute.exits.gates import Gate
+from jouleroute.exits.selection import Promise
 
 _README = """\
 # An early-exit text classifier
@@ -70,9 +71,9 @@ that it gives are wrong, on text like the {rows:,} labelled rows that certified 
 {answered:,} of those, {wrong:,} of them wrongly. That does not cover other kinds of text: one of a
 class that it never learnt may well get an answer. `jouleroute audit` tests it on labelled texts."""
 _CERTIFIED = """\
-**Certified** against {against}. With {confidence:.0%} confidence, at most {percent:g}% of its
-answers differ, on text like the {rows:,} rows that certified it. Of those, {differed:,} differed.
-`jouleroute audit` tests the certificate on newer texts."""
+**Certified** against {against}. With {confidence:.0%} confidence, {promise}, on text like the
+{rows:,} rows that certified it. Of those, {differed:,} got another answer. `jouleroute audit` tests
+the certificate on newer texts."""
 _UNCERTIFIED = """\
 **Uncertified.** Nothing bounds how often its answers differ from those of the whole model.
 `jouleroute audit THIS_FOLDER TEXTS --save NEW_FOLDER` certifies it on unlabelled texts."""
@@ -89,9 +90,11 @@ def readme(
 ) -> str:
     """`figures` summarises the certificate, if there is one. `columns` made up each text."""
     certificate, abstains = _UNCERTIFIED, bool(figures and "max_error" in figures)
-    if figures:
-        words, share = (_BOUNDED, "max_error") if abstains else (_CERTIFIED, "tolerance")
-        certificate = words.format(**figures, percent=100 * figures[share])
+    if figures and abstains:
+        certificate = _BOUNDED.format(**figures, percent=100 * figures["max_error"])
+    elif figures:
+        promise = Promise(figures["tolerance"], figures["max_loss"])
+        certificate = _CERTIFIED.format(**figures, promise=promise.in_words())
     joined = f"Each text is {len(columns)} columns joined by a space: `columns` in config.json.\n"
     texts = '["The first text.", "And a second, longer one."]'
     if pairs:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from jouleroute.backbones.encoder import Encoder
 from jouleroute.backbones.loading import Model
 from jouleroute.data.task import Rows, Task
 from jouleroute.errors import JouleRouteError
@@ -15,6 +16,7 @@ from jouleroute.models import heads
 from jouleroute.models.features import Features, extract
 from jouleroute.models.heads import Heads
 from jouleroute.models.trained_on import TrainedOn
+from jouleroute.models.words import WHOLE_TOKENS
 from jouleroute.routing.guarantee import Original
 
 
@@ -37,24 +39,40 @@ class Experiment:
         recipe: HeadRecipe = PUBLISHED,
     ) -> "Experiment":
         """Extract or reuse features. Unlabelled data takes the model's predictions as labels."""
-        features = {s: extract(model, task.splits[s].texts, s) for s in splits or task.splits}
         labelled = task.splits["train"].labels is not None
-        if not labelled:
-            answered = {
-                name: replace(task.splits[name], labels=part.own_logits().argmax(1))
-                for name, part in features.items()
-            }
-            task = replace(task, splits=answered)
-        return cls(task, model, features, labelled, recipe)
+        work = cls(task, model, {}, labelled, recipe).on(model, splits or list(task.splits))
+        if labelled:
+            return work
+        answered = {
+            name: replace(task.splits[name], labels=part.own_logits().argmax(1))
+            for name, part in work.features.items()
+        }
+        return replace(work, task=replace(task, splits=answered))
 
     def on(
         self, model: Model, splits: Sequence[str] | None = None, depth: int | None = None
     ) -> "Experiment":
         """The same rows, labels and recipe on another model. A teacher's answers stay as labels."""
-        features = {
-            s: extract(model, self.task.splits[s].texts, s, depth) for s in splits or self.features
-        }
-        return replace(self, model=model, features=features, depth=depth)
+        moved = replace(self, model=model, features={}, depth=depth)
+        for split in splits or self.features:
+            moved.features_of(split)
+        return moved
+
+    def features_of(self, split: str) -> Features:
+        if split not in self.features:
+            texts = self.task.splits[split].texts
+            self.features[split] = extract(self.model, texts, split, self.depth, self.reach)
+        return self.features[split]
+
+    @property
+    def reach(self) -> int | None:
+        """How many tokens of a text head 0 counts, where it can read more than the layers do."""
+        is_encoder = isinstance(self.model.backbone, Encoder)
+        return WHOLE_TOKENS if is_encoder and not self.pairs else None
+
+    def held(self, *splits: str) -> list[str]:
+        """Those of these splits that the task has. Unlabelled texts add `teach` and `shape`."""
+        return [split for split in splits if split in self.task.splits]
 
     @property
     def poolings(self) -> list[str]:
@@ -76,7 +94,8 @@ class Experiment:
     @cached_property
     def learnt(self) -> TrainedOn:
         """The texts that heads and gates are fitted on, which no audit may count."""
-        texts = [*self.task.splits["train"].texts, *self.task.splits["tune"].texts]
+        fitted_on = self.held("train", "teach", "tune", "shape")
+        texts = [text for split in fitted_on for text in self.task.splits[split].texts]
         return TrainedOn.rows(Rows.numbered(texts))
 
     def labels(self, split: str) -> np.ndarray:
@@ -120,10 +139,7 @@ class Experiment:
 
     def score(self, fitted: Sequence[Heads], split: str) -> Outputs:
         """What each seed's heads say about each row of a split."""
-        rows = self.task.splits[split]
-        if split not in self.features:
-            self.features[split] = extract(self.model, rows.texts, split, self.depth)
-        return heads.score(fitted, self.features[split], rows)
+        return heads.score(fitted, self.features_of(split), self.task.splits[split])
 
     def tuning_accuracy(self, fitted: Heads) -> float:
         """On the tuning rows, averaged over the heads."""

@@ -2,8 +2,8 @@
 
 model = open_model(spec, device, texts)
 work = Experiment.build(task, model, recipe=recipe)
-design = fit_design(work, tolerance)
-router = certified_router(work, design.heads[0], design.gate, thresholds, tolerance)
+design = fit_design(work, promise)
+router = certified_router(work, design.heads[0], design.gate, thresholds, promise)
 """
 
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
 from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
 from jouleroute.exits.outputs import Outputs
-from jouleroute.exits.selection import Certificate, ClassGuard
+from jouleroute.exits.selection import Certificate, ClassGuard, Promise
 from jouleroute.fitting.experiment import Experiment
 from jouleroute.fitting.readable import require_readable
-from jouleroute.fitting.shaping import fit_words, shape_gate
+from jouleroute.fitting.shaping import fit_words, shape_gate, teach
 from jouleroute.models.features import in_shards
 from jouleroute.models.heads import Heads
 from jouleroute.models.trained_on import TrainedOn
@@ -49,7 +49,7 @@ class Design(NamedTuple):
     layers: dict[str, float]  # the mean on the tuning rows, by each design of gate that was tried
 
 
-def fit_design(work: Experiment, tolerance: float) -> Design:
+def fit_design(work: Experiment, promise: Promise) -> Design:
     """Fit heads on the training rows, and choose their pooling and gate on the tuning rows."""
     recipe = work.recipe
     poolings = work.tried if recipe.pooling == "auto" else [recipe.pooling]
@@ -58,7 +58,10 @@ def fit_design(work: Experiment, tolerance: float) -> Design:
     heads = fitted[max(accuracy, key=accuracy.__getitem__)]
     if not recipe.shaping:
         return Design(heads, FULL_DEPTH, accuracy, {})
-    shaped = shape_gate(work, heads, fit_words(work), recipe.shaping, tolerance)
+    words = fit_words(work)
+    if "teach" in work.task.splits:
+        heads, words = teach(work, heads, words)
+    shaped = shape_gate(work, heads, words, recipe.shaping, promise)
     return Design(shaped.heads, replace(FULL_DEPTH, shape=shaped.shape), accuracy, shaped.layers)
 
 
@@ -67,7 +70,7 @@ def certified_router(
     heads: Heads,
     gate: Gate,
     thresholds: Sequence[float],
-    tolerance: float,
+    promise: Promise,
     protect: Sequence[int] = (),
 ) -> Router:
     """The router at the loosest of `thresholds` that the certifying rows pass."""
@@ -75,11 +78,12 @@ def certified_router(
     teachers_answers = outputs.labels if work.original else None
     guarded = work.recipe.guards_classes or protect
     guard = ClassGuard(len(work.task.classes), protect) if guarded else None
-    counts = Certificate.count(outputs, gate.kind, thresholds, teachers_answers, guard, gate.shape)
-    guarantee = Guarantee(
-        tolerance, {"float32": counts}, original=work.original, protect=[*protect]
+    on_labels = work.labelled and bool(promise.max_loss)
+    counts = Certificate.count(
+        outputs, gate.kind, thresholds, teachers_answers, guard, gate.shape, on_labels
     )
-    router = as_router(work, heads, gate.at(counts.threshold(tolerance)), guarantee)
+    terms = Guarantee(None, {"float32": counts}, original=work.original, protect=[*protect])
+    router = as_router(work, heads, gate.at(counts.threshold(*promise)), terms.promising(promise))
     return observed(work, router, outputs)
 
 
@@ -108,10 +112,10 @@ def observed(work: Experiment, router: Router, outputs: Outputs) -> Router:
     """
     engine = router.engine
     errors = {}
-    if work.labelled and outputs.labels.min() >= 0:
-        # In a run, the other rows' labels help to choose a model, and so cannot also bound it.
-        no_choice_follows = "report" not in work.task.splits
-        kept = np.flatnonzero(kept_for_errors(len(outputs.ids)) | no_choice_follows)
+    # In a run, half of the labelled rows count the errors. With no report, all of them do.
+    counted = kept_for_errors(outputs.labels) if work.held("report") else outputs.labels >= 0
+    if work.labelled and counted.any():
+        kept = np.flatnonzero(counted)
         texts = work.task.splits["certify"].take(kept).texts
         unreadable = [engine.unreadable(engine.encode(part)) for part in in_shards(texts)]
         readable = ~np.concatenate([np.zeros(0, bool), *unreadable])

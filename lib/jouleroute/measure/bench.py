@@ -31,8 +31,9 @@ from jouleroute.measure.turns import Pace, Turns, latencies, seconds_of, waking
 from jouleroute.routing import saved
 from jouleroute.routing.router import Router
 from jouleroute.study import inputs
+from jouleroute.study.certifying_rows import rows_of
 from jouleroute.study.run import Run
-from jouleroute.tables import comparisons, contenders
+from jouleroute.tables import comparisons, contenders, deploy
 from jouleroute.tables.contenders import Contender
 from jouleroute.text import Text
 
@@ -104,11 +105,21 @@ class Served:
         for base in dict.fromkeys(one.base for one in everyone):
             with warnings.catch_warnings(action="ignore"):  # uncertified exports are timed too
                 self._add_model([one for one in everyone if one.base == base])
+        shipped = run.folder / deploy.FOLDER
+        if run.done("06b") and saved.is_export(shipped):
+            option, export = deploy.shipped_option(run), Router.load(shipped)
+            one = replace(contenders.of(run)[option.key], arithmetic=option.arithmetic)
+            one = replace(one, key=deploy.FOLDER, name="deploy/", classes=export.classes)
+            self._add_file(one, shipped, export)
 
     def _add_model(self, forms: list[Contender]) -> None:
         """`forms` is one model in float32, then in any faster precision."""
         plain = forms[0]
         name = None if plain.folder == saved.RECOMMENDED else plain.folder
+        if len(forms) == 1 and plain.kind != "lexical" and len(self.precisions) > 1:
+            fast = self.precisions[1]  # which notebook 06 leaves out on a user's data
+            key, title = f"{plain.key} {fast}", f"{plain.name}, {fast}"
+            forms.append(replace(plain, key=key, name=title, arithmetic=fast))
         folder = self.run.folder / (name or Path(RIVALS, plain.key))
         router = Router.load(folder, device="cpu")
         assert router.model and router.heads
@@ -128,11 +139,18 @@ class Served:
             self.contenders.append(replace(one, load=partial(runtimes.as_saved, folder, *options)))
 
     def _add_export(self, one: Contender, router: Router) -> None:
-        folder, texts = self.scratch / one.key, self.task.splits["certify"].texts
-        export = router.export(folder, "int8", texts if one.gated else None)
+        """As `jouleroute export --precision int8` makes it."""
+        folder = self.scratch / one.key
+        rows = rows_of(self.task)
+        texts = rows.certifying if one.gated else None
+        labels = rows.labels if texts and self.run.promise.max_loss else None
+        export = router.export(folder, "int8", texts, labels=labels, calibration=rows.training)
+        self._add_file(one, folder, export)
+
+    def _add_file(self, one: Contender, folder: Path, export: Router) -> None:
         graph, threads = folder / saved.GRAPH, torch.get_num_threads()
         load = partial(
-            runtimes.in_onnx_runtime, graph, folder / saved.TOKENIZER, router.depth, threads
+            runtimes.in_onnx_runtime, graph, folder / saved.TOKENIZER, export.depth, threads
         )
         one = replace(one, name=f"{one.name}, exported", gate=export.current_gate, load=load)
         self.contenders.append(replace(one, weights=[graph], on_cpu=True))
@@ -149,7 +167,7 @@ class Served:
         if not own_classifier and one.key != "full":
             self.absent.append(f"{one.model} has no classifier for these classes, so no peers.")
             return
-        load = partial(peers.in_transformers, source.spec, router.heads, self.device)
+        load = partial(peers.in_transformers, source.spec, router.heads.top_only(), self.device)
         add("transformers", "transformers, sorted", load=partial(load, True))
         if one.key == "full":
             in_order = partial(load, False)

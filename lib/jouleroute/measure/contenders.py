@@ -1,6 +1,6 @@
 """Build notebook 06's contenders: score each on the same rows, record it, and keep it to time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,8 @@ from jouleroute.measure import experiments
 from jouleroute.models.adapters import Recipe
 from jouleroute.models.features import in_shards
 from jouleroute.models.heads import Heads
-from jouleroute.routing import certifying, saved
+from jouleroute.models.trained_on import TrainedOn
+from jouleroute.routing import certifying
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.routing.live import scorer
 from jouleroute.routing.router import Router
@@ -29,8 +30,8 @@ from jouleroute.study.run import Run
 from jouleroute.tables import frontier
 from jouleroute.tables.contenders import Contender, Kind, counted_against_run
 
-RIVALS = "rivals"  # the run's folder in which the benchmark finds the models with no exits
-SPLITS = ("tune", "certify", "report")
+RIVALS = "rivals"  # the run's folder in which its rivals are saved
+HELD_OUT = ("certify", "report")
 
 
 class Fixed(NamedTuple):
@@ -60,8 +61,9 @@ class Contenders:
         return {key: one.load() for key, one in self.by_key.items() if one.load}
 
     def precisions(self, model: Model) -> list[Model]:
-        """The model in float32 and, if this device has one, in its faster precision."""
-        if not (precision := fast_precision(model.device)):
+        """The model in float32 and, in a study, in the faster precision that this device has."""
+        precision = fast_precision(model.device)
+        if not precision or self.run.settings.own_data:  # whose int8 is notebook 06b's business
             return [model]
         if model.fingerprint not in self._fast:
             self._fast[model.fingerprint] = load_model(model.source.spec, model.device, precision)
@@ -78,21 +80,25 @@ class Contenders:
         """Record the outputs `name.SPLIT`, by default of every split that a contender needs."""
         order = [(classes or self.task.classes).index(label) for label in self.task.classes]
         cached = next((one for one in self.experiments if one.model is model), None)
+        splits = splits or self._splits(model)
         if cached and not classes:
-            for split in splits or _splits(model):
+            for split in splits:
                 self.run.save_outputs(f"{name}.{split}", cached.score([heads], split))
             return
-        logits_of = scorer(model, heads, len(order))
+        outputs = outputs_of(model, heads, order)
+        for split in splits:
+            self.run.save_outputs(f"{name}.{split}", outputs(self.task.splits[split]))
 
-        def outputs(rows: Rows) -> Outputs:
-            tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
-            logits = logits_of(rows.texts)[..., order]
-            return Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
+    def _splits(self, model: Model) -> list[str]:
+        """Nothing is chosen in a study's lower precision, so that needs no tuning rows."""
+        tuning = self.work.held("tune", "shape") if model.arithmetic == "float32" else []
+        return [*tuning, *HELD_OUT]
 
-        for split in splits or _splits(model):
-            rows = self.task.splits[split]  # in shards, since logits outweigh what is kept of them
-            parts = [outputs(rows.take(shard)) for shard in in_shards(range(len(rows)))]
-            self.run.save_outputs(f"{name}.{split}", Outputs.concatenate(parts))
+    def _folder(self, key: str) -> str:
+        """A study's routers stand side by side. A user has one to ship, and the rest are rivals."""
+        if key == "router":
+            return key
+        return f"{RIVALS}/{key}" if self.run.settings.own_data else f"router-{key}"
 
     # Adding
 
@@ -105,16 +111,17 @@ class Contenders:
         """Save a router that has been scored, with its certificate for each precision."""
         rows = frontier.certified(self.run, key).query("saved")
         guarantee = Guarantee(
-            float(rows.tolerance.iloc[0]),
+            None,
             frontier.certificates(self.run, key),
             dict(zip(rows.arithmetic, rows.threshold)),
             None if key == "untrained" else self.work.original,
             protect=positions(self.run.settings.protect, self.task.classes),
-        )
+        ).promising(frontier.promise_of(self.run, key))
         gate = frontier.gate_of(self.run, key).at(rows.threshold.iloc[0])
         router = steps.as_router(self.work, heads, gate, guarantee, model)
         outputs = self.run.outputs(f"{key}.float32.certify")
-        steps.observed(self.work, router, outputs).save(self.run.product(f"router-{key}"))
+        product, _, inside = self._folder(key).partition("/")
+        steps.observed(self.work, router, outputs).save(self.run.product(product) / inside)
 
     def add_router(self, key: str, kind: Kind, about: str, model: Model, heads: Heads) -> None:
         """A router that has been scored and saved, at its certified threshold in each precision."""
@@ -122,15 +129,15 @@ class Contenders:
         for variant, row in zip(self.precisions(model), rows.itertuples()):
             one = self._described(key, kind, about, variant, f"{key}.{variant.arithmetic}")
             gate = frontier.gate_of(self.run, key).at(row.threshold)
-            folder = "router" if key == "router" else f"router-{key}"
+            folder = self._folder(key)
             self._add(
                 replace(one, gate=gate, certified=row.certified, folder=folder), variant, heads
             )
 
     def add_full_depth(self, key: str, router: str, model: Model, heads: Heads) -> None:
-        """The model of the router with that key, in float32 and with only its top head."""
+        """The model of the router with that key, in float32 and with no exits."""
         one = self._described(key, "fixed", "full depth", model, f"{router}.float32")
-        self._add(one, model, heads.top_only())
+        self._add(one, model, heads.without_exits())
 
     def add_fixed(self, key: str, rival: Fixed) -> None:
         taken = key in self.by_key and not self.by_key[key].outputs.startswith("rivals.")
@@ -142,22 +149,14 @@ class Contenders:
             outputs = f"rivals.{key}.{model.arithmetic}"
             self.score(outputs, model, rival.head, classes=rival.classes)
             one = self._described(key, "fixed", rival.about, model, outputs)
-            splits = one.splits if rival.tunable else SPLITS[1:]
+            splits = one.splits if rival.tunable else HELD_OUT
             self._add(replace(one, splits=splits, cut=rival.cut), model, rival.head, rival.classes)
 
     def add_tfidf(self, model: Model, heads: Heads) -> None:
         """Head 0 of these heads, alone. It runs no layer, so it has only one precision."""
         one = Contender("tfidf", "TF-IDF", "TF-IDF", "lexical", outputs="rivals.tfidf")
         self.score(one.outputs, model, heads.only(0))
-        self._add(replace(one, splits=SPLITS), model, heads.only(0))
-
-    def save_recommended(self, key: str) -> None:
-        """Save a contender that has no exits as the one to deploy."""
-        counted = self._counted(self.routers()[key], self.by_key[key].outputs)
-        counted.save(self.run.product(saved.RECOMMENDED))
-        for other in [one for one in self.by_key.values() if one.folder == saved.RECOMMENDED]:
-            self._record(replace(other, folder=None))
-        self._record(replace(self.by_key[key], folder=saved.RECOMMENDED))
+        self._add(replace(one, splits=self._splits(model)), model, heads.only(0))
 
     def _described(self, key: str, kind: Kind, about: str, model: Model, outputs: str) -> Contender:
         name = Path(model.source.spec.name).name
@@ -165,7 +164,7 @@ class Contenders:
         if one.precision != "float32":
             one = replace(one, key=f"{key} {one.precision}", name=f"{one.name}, {one.precision}")
         operations = model.backbone.operations
-        return replace(one, operations=operations, outputs=outputs, splits=_splits(model))
+        return replace(one, operations=operations, outputs=outputs, splits=self._splits(model))
 
     def _add(
         self, one: Contender, model: Model, heads: Heads, classes: list[str] | None = None
@@ -174,10 +173,10 @@ class Contenders:
         about = (self.chunk_tokens, self.work.pairs, self.task.columns)
         classes = classes or self.task.classes
         router = Router.from_model(model, heads, classes, one.gate, None, *about)
-        router.trained_on = self.work.learnt
+        router.trained_on = self.work.learnt | TrainedOn.model(model.source)
         if not one.gated:
             counts = counted_against_run(self.run, one.outputs)
-            one = replace(one, certified=bool(counts.passing(self.run.settings.tolerance)))
+            one = replace(one, certified=bool(counts.passing(*self.run.promise)))
             if one.precision == "float32":
                 self._counted(router, one.outputs).save(self.run.product(RIVALS) / one.key)
         self._record(replace(one, load=lambda: router))
@@ -191,11 +190,11 @@ class Contenders:
             for index, within in counts.protected.items()
         }
         terms = Guarantee(
-            settings.tolerance,
+            None,
             {"float32": replace(counts, protected=protected)},
             original=self.work.original,
             protect=positions(settings.protect, rival.classes),
-        )
+        ).promising(self.run.promise)
         counted = certifying.stand_in(rival, self.routers()["router"], terms)
         top = self.run.outputs(f"{outputs}.certify").only(slice(-1, None))
         return steps.observed(self.work, counted, top)
@@ -263,9 +262,20 @@ def train_alone(
     return training.train(experiments.untrained(run), spec, recipe, folder, keep)
 
 
-def _splits(model: Model) -> Sequence[str]:
-    """Nothing is chosen in a lower precision, so it needs no tuning rows."""
-    return SPLITS if model.arithmetic == "float32" else SPLITS[1:]
+def outputs_of(model: Model, heads: Heads, order: list[int]) -> Callable[[Rows], Outputs]:
+    """A function that runs the heads on rows, with no cache. `order` picks each class's logit."""
+    logits_of = scorer(model, heads, len(order))
+
+    def on_shard(rows: Rows) -> Outputs:
+        tokens = np.array([len(row.ids) for row in model.backbone.tokenize(rows.texts)])
+        logits = logits_of(rows.texts)[..., order]
+        return Outputs.from_logits(logits, rows.labels, heads.layers, rows.ids, tokens)
+
+    def outputs(rows: Rows) -> Outputs:
+        shards = in_shards(range(len(rows)))  # since logits outweigh what is kept of them
+        return Outputs.concatenate([on_shard(rows.take(shard)) for shard in shards])
+
+    return outputs
 
 
 def cut_to(depth: int) -> str:

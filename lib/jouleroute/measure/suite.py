@@ -33,6 +33,7 @@ from jouleroute.study.run import Run
 from jouleroute.study.suite import Job, Plan
 from jouleroute.tables import contenders, frontier
 from jouleroute.tables.contenders import Contender, Kind
+from jouleroute.tables.deploy import shipped_option
 from jouleroute.tables.suite import ONE_THRESHOLD, RECERTIFIED, TWIN
 from jouleroute.userdata import usable
 from jouleroute.userdata.columns import Wanted
@@ -80,10 +81,10 @@ def _about(run: Run) -> dict[str, Any]:
     """What the tables need of a job's own run, with no path and no text."""
     task, training = run.facts("task"), run.facts("training")
     return {name: task[name] for name in ("classes", "rows", "depth", "unreadable", "hashes")} | {
-        "tolerance": run.settings.tolerance,
+        "tolerance": run.promise.least,
         "recipe": training["recipe"],
         "router": contenders.of(run)["router"].to_json(),
-        "recommended": next(iter(run.facts("frontier")["choice"]["recommended"]), None),
+        "recommended": shipped_option(run).key,
     }
 
 
@@ -112,7 +113,7 @@ class Exports:
             self._add(
                 f"cascade-{depth}", "cascade", f"head 0, then {cut_to(depth)}", cascade, depth
             )
-        for key in set(self.run.facts("frontier")["choice"]["recommended"]) - set(self.served):
+        for key in {shipped_option(self.run).key} - set(self.served):
             self._add(key, self.own[key].kind, self.own[key].name, self._saved(key))
 
     def _trained_alone(self, cuts: list[int]) -> Iterator[tuple[int, Router]]:
@@ -132,7 +133,7 @@ class Exports:
         """A router that is certified against its own top head, as a run's routers are."""
         work, tolerance = (
             self.work.on(model, ["certify"], heads.layers[-1]),
-            self.run.settings.tolerance,
+            self.run.promise.least,
         )
         counts = frontier.counted(self.run, work.score([heads], "certify"), FULL_DEPTH)
         router = as_router(work, heads, FULL_DEPTH.at(counts.threshold(tolerance)))
@@ -150,7 +151,7 @@ class Exports:
         with warnings.catch_warnings(action="ignore"):  # an uncertified export is recorded as one
             export = router.export(self.scratch / key, "int8", texts)
         gate, arithmetic, terms = export.current_gate, export.engine.arithmetic, export.guarantee
-        certified = bool(terms and terms.covers(gate, arithmetic, terms.tolerance))
+        certified = bool(terms and terms.covers(gate, arithmetic))
         forms = [replace(one, arithmetic=arithmetic, gate=router.current_gate, certified=certified)]
         if gate != router.current_gate:
             again = replace(forms[0], key=f"{key} {RECERTIFIED}", gate=gate)
@@ -167,8 +168,7 @@ class Exports:
                 )
 
     def _folder(self, key: str) -> Path:
-        name = self.own[key].folder
-        return self.run.folder / (Path(RIVALS, key) if name in (None, saved.RECOMMENDED) else name)
+        return self.run.folder / (self.own[key].folder or Path(RIVALS, key))
 
     def _saved(self, key: str) -> Router:
         return Router.load(self._folder(key), device=self.work.model.device)

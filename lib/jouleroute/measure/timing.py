@@ -60,11 +60,20 @@ class Timer:
     meter: Meter | None
     about_meter: str
 
+    @property
+    def effort(self) -> float:
+        """The share of the usual time to spend. A user's few rows give rough figures anyway."""
+        settings = self.run.settings
+        if not (settings.own_data and self.run.holds("results/task.json")):
+            return 1
+        reported = self.run.facts("task")["rows"]["report"]
+        return float(np.clip(reported / (4 * settings.measure_rows), 0.1, 1))
+
     def saturate(self, backbone: Backbone, texts: Sequence[Text]) -> dict[str, Any]:
         """Double the batch, in tokens, until two doublings in a row gain under 3%."""
         inputs = backbone.tokenize(texts)
         tokens = np.array([len(row.ids) for row in inputs])
-        pace = Pace(rounds=4, window=self.run.settings.window_seconds / 6)
+        pace = Pace(rounds=4, window=self.effort * self.run.settings.window_seconds / 6)
         rates: dict[int, float] = {}
         best = size = 256
         while size <= min(4 * best, 4096 if self.device == "cpu" else 65_536):
@@ -161,6 +170,7 @@ class Timer:
         *,
         examples: int = 0,
         capture_seconds: float | None = None,
+        wake: Callable[[str], None] | None = None,
         **facts: Any,
     ) -> None:
         """Warm up, then take the captures, and save their windows with the `facts`.
@@ -170,8 +180,8 @@ class Timer:
         """
         settings = self.run.settings
         seconds = settings.window_seconds
-        budget = capture_seconds or seconds * len(workloads)
-        pace = Pace(window=seconds / 20, seconds=budget, examples=examples)
+        budget = self.effort * (capture_seconds or seconds * len(workloads))
+        pace = Pace(window=seconds / 20, seconds=budget, examples=examples, wake=wake)
         stem = self.run.new_log(name)
         turns = Turns(workloads, self.device)
         turns.take(Pace(rotating=True))  # to warm up

@@ -63,17 +63,25 @@ def in_shards(items: Sequence[T]) -> Iterator[Sequence[T]]:
 
 
 def extract(
-    model: Model, texts: Sequence[Text], name: str = "features", depth: int | None = None
+    model: Model,
+    texts: Sequence[Text],
+    name: str = "features",
+    depth: int | None = None,
+    reach: int | None = None,
 ) -> Features:
-    """The texts' features up to `depth` or the top. Only absent or damaged shards are computed."""
+    """The texts' features up to `depth` or the top. Only absent or damaged shards are computed.
+
+    With a `reach`, the ids for head 0 go on past the model's limit, up to so many.
+    """
     shards, tokens, truncated, unreadable, ids = [], [], [], [], []
     with tqdm(total=len(texts), desc=name, unit="text", delay=2, mininterval=1) as progress:
-        for inputs in map(model.backbone.tokenize, in_shards(texts)):
+        for part in in_shards(texts):
+            inputs = model.backbone.tokenize_whole(part, reach)
             shards.append(_shard(model, inputs, depth or model.backbone.depth))
             tokens += [len(row.ids) for row in inputs]
             truncated += [row.truncated for row in inputs]
             unreadable += model.backbone.unreadable(inputs).tolist()
-            ids += [np.array(row.own, np.int32) for row in inputs]
+            ids += [np.array(row.counted, np.int32) for row in inputs]
             progress.update(len(inputs))
     return Features(shards, np.array(tokens), np.array(truncated), np.array(unreadable, bool), ids)
 

@@ -75,7 +75,9 @@ class Heads:
             about = json.loads(stored.metadata()["heads"])
         tensors: dict[str, Any] = load_file(path)
         words = {name[6:]: tensors.pop(name) for name in list(tensors) if name[:6] == "words."}
-        about["layers"], about["words"] = tuple(about["layers"]), Words(**words) if words else None
+        reach = about.pop("reach", None)
+        about["layers"] = tuple(about["layers"])
+        about["words"] = Words(**words, reach=reach) if words else None
         return cls(**about, **tensors)
 
     @classmethod
@@ -91,17 +93,37 @@ class Heads:
         return cls("mean", layers, tensors["weight"], tensors["bias"])
 
     def save(self, path: Path) -> None:
-        about = json.dumps({"pooling": self.pooling, "layers": self.layers, "seed": self.seed})
+        about = {"pooling": self.pooling, "layers": self.layers, "seed": self.seed}
         tensors = {name: getattr(self, name) for name in ("weight", "bias", "shares", "mix")}
-        tensors |= {f"words.{k}": v for k, v in vars(self.words).items()} if self.words else {}
+        if self.words:
+            about["reach"] = self.reach
+            tensors |= {f"words.{k}": v for k, v in vars(self.words).items() if k != "reach"}
         stored = {name: one.copy() for name, one in tensors.items() if one is not None}
         # Written as bytes, since save_file would make a file that only its owner can read.
-        write_file(path, save(stored, {"heads": about}))
+        write_file(path, save(stored, {"heads": json.dumps(about)}))
 
     @property
     def above(self) -> tuple[int, ...]:
         """The layers of all but head 0, in the order of `weight`."""
         return self.layers[bool(self.words) :]
+
+    @property
+    def reach(self) -> int | None:
+        """How many of a text's tokens head 0 counts, if that is more than the model reads."""
+        return self.words.reach if self.words else None
+
+    @property
+    def top_counts_words(self) -> bool:
+        return self.mix is not None and bool(self.mix[-1, 1])
+
+    def cascade(self, words: Words) -> "Heads":
+        """Only head 0 and the top head. `words` is that head 0, if these heads have none."""
+        mix = self.mix[-1:] if self.mix is not None and self.top_counts_words else None
+        return self.top_only().with_words(self.words or words, mix)
+
+    def without_exits(self) -> "Heads":
+        """Only what it takes to answer as these heads do at full depth."""
+        return self.cascade(self.words) if self.words and self.top_counts_words else self.top_only()
 
     def with_words(self, words: Words, mix: np.ndarray | None = None) -> "Heads":
         return replace(self, layers=(0, *self.above), words=words, mix=mix)
@@ -242,9 +264,9 @@ def uncached_logits(backbone: Backbone, heads: Heads, texts: Sequence[Text]) -> 
             return {"own": live.read(backbone.summary, backbone.classify)}
         return {str(head): live.read(heads.pooling) @ heads.weight[head].T + heads.bias[head]}
 
-    inputs = backbone.tokenize(texts)
+    inputs = backbone.tokenize_whole(texts, heads.reach)
     by_head = list(read_layers(backbone, inputs, heads.above, read).values())
-    return heads.stacked(by_head, [row.own for row in inputs], backbone.unreadable(inputs))
+    return heads.stacked(by_head, [row.counted for row in inputs], backbone.unreadable(inputs))
 
 
 def _fit(

@@ -40,6 +40,13 @@ def solving(threads: int | None = 1) -> Iterator[None]:
         yield
 
 
+def standardising(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """What to take from each of the (rows, width) features, and what to divide it by."""
+    spread = features.std(0)
+    # Scaling up a feature that barely moves would only scale up its rounding noise.
+    return features.mean(0), spread.clip(max(spread.mean() / 4, 0.002))
+
+
 def fit(
     train: Labelled,
     tune: Labelled,
@@ -54,9 +61,7 @@ def fit(
     how much each tuning row counts in that choice.
     """
     (x, labels), (tune_x, tune_labels) = train, tune
-    mean, spread = x.mean(0), x.std(0)
-    # Scaling up a feature that barely moves would only scale up its rounding noise.
-    spread = spread.clip(max(spread.mean() / 4, 0.002))
+    mean, spread = standardising(x)
     x, seen, weights = (x - mean) / spread, np.unique(labels), row_weights(labels, class_weight)
     draws = np.array([np.random.default_rng(seed).exponential(size=len(tune_x)) for seed in seeds])
     tune_weights = row_weights(tune_labels, class_weight)

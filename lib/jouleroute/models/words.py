@@ -22,6 +22,10 @@ TERMS_PER_ROW = 4  # so that almost no row is empty, and a used one says nothing
 FEWEST_ROWS = 1024
 MOST_WEIGHTS = 2_000_000  # rows times classes: 8 MB to keep, and half a gigabyte to fit
 PAIR_WEIGHT = 0.5  # most pairs are rare, so they would drown the tokens that share their rows
+WHOLE_TOKENS = 4096  # of a text that head 0 reads, however few of them the layers do
+CLEARLY_LIKELIER = 1.0  # in nats over all the rows, which is what one more number must earn
+Mix = tuple[float, float]  # what a head's own logits and head 0's are multiplied by
+ALONE: Mix = (1, 0)
 Ids = Sequence[Sequence[int] | np.ndarray]  # each text's tokens
 
 
@@ -36,6 +40,17 @@ class Words:
     weight: np.ndarray
     bias: np.ndarray
     terms: np.ndarray | None = None
+    reach: int | None = None  # the tokens of a text that it counts, if more than the model reads
+
+    @classmethod
+    def blank(cls, ids: Ids, classes: int) -> "Words":
+        """A table of the right size for these texts, with its idf and no weights yet."""
+        rows, keys = _terms(ids)
+        size = max(len(np.unique(keys)) // TERMS_PER_ROW, FEWEST_ROWS)
+        size = min(size, MOST_WEIGHTS // classes)
+        texts = _count(rows, _hashed(keys, size), (len(ids), size)).astype(bool).sum(0)
+        idf = 1 + np.log((1 + len(ids)) / (1 + texts))
+        return cls(idf.astype("f4"), np.zeros((size, classes), "f4"), np.zeros(classes, "f4"))
 
     @classmethod
     def fit(
@@ -47,14 +62,10 @@ class Words:
         weights: np.ndarray | None = None,
     ) -> list["Words"]:
         """One head for each of scikit-learn's C. `weights` has one for each row."""
-        rows, keys = _terms(ids)
-        size = max(len(np.unique(keys)) // TERMS_PER_ROW, FEWEST_ROWS)
-        size = min(size, MOST_WEIGHTS // classes)
-        texts = _count(rows, _hashed(keys, size), (len(ids), size)).astype(bool).sum(0)
-        idf = 1 + np.log((1 + len(ids)) / (1 + texts))
-        seen, bias = np.unique(labels), np.full(classes, UNSEEN_BIAS, "f4")
+        seen = np.unique(labels)
+        bias = np.full(classes, UNSEEN_BIAS, "f4")
         bias[seen] = 0
-        blank = cls(idf.astype("f4"), np.zeros((len(idf), classes), "f4"), bias)
+        blank = replace(cls.blank(ids, classes), bias=bias)
         if len(seen) < 2:
             return [blank]
         features, fits = blank.features(ids), []
@@ -120,19 +131,40 @@ def factors(parts: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.n
     return minimize(loss, usual, jac=True, bounds=bounds).x
 
 
-def mix_of(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def top_mix(top: np.ndarray, first: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Mix:
+    """How much of its own logits and of head 0's the top head adds up. Both are (rows, classes).
+
+    It takes none of head 0's unless they make the labels of these rows clearly likelier.
+    """
+
+    def best(*parts: np.ndarray) -> tuple[np.ndarray, float]:
+        by = factors(np.stack(parts), labels, weights)
+        logs = log_softmax(np.tensordot(by, np.stack(parts), 1), axis=1)
+        return by, weights @ logs[np.arange(len(labels)), labels]
+
+    _, alone = best(top)
+    (own, added), together = best(top, first)
+    return (own, added) if together - alone > CLEARLY_LIKELIER else ALONE
+
+
+def mix_of(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, top: Mix) -> np.ndarray:
     """`Heads.mix`, from the tuning rows' logits as (rows, heads, classes), head 0's first.
 
-    Each early head takes as much of head 0 as best predicts the top head, which stays as it is.
-    The sum then gets a temperature, so that its confidence is still a chance of being right.
+    Each early head takes as much of head 0 as best predicts the top head's answer. The sum then
+    gets a temperature from the rows that have labels, so that its confidence is a chance of being
+    right. A row with no label has -1.
     """
-    first, *early, top = logits.transpose(1, 0, 2)
+    first, *early, last = logits.transpose(1, 0, 2)
+    answers = (top[0] * last + top[1] * first).argmax(1)
+    known = labels >= 0
     mix = []
     for own in early:
-        by = factors(parts := np.stack([own, first]), top.argmax(1), weights)
+        parts = np.stack([own, first])
+        by = factors(parts, answers, weights)
         by /= by.sum()
-        mix.append(by * factors(np.tensordot(by.astype("f4"), parts, 1)[None], labels, weights))
-    return np.array([*mix, [1, 0]], "f4")
+        summed = np.tensordot(by.astype("f4"), parts, 1)
+        mix.append(by * factors(summed[None, known], labels[known], weights[known]))
+    return np.array([*mix, top], "f4")
 
 
 def _terms(ids: Ids) -> tuple[np.ndarray, np.ndarray]:

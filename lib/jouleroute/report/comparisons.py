@@ -90,12 +90,10 @@ def cheaper_by(results: Results, ours: str, theirs: str) -> str:
     return str(compared.speed) + f" in time, {UNMETERED}" * (compared.unit != results.best_unit)
 
 
-def shortlist(run: Run, chosen: str | None) -> Cells:
-    """Cells for the first page of a user's report, with the `chosen` contender in bold."""
+def shortlist(run: Run) -> Cells:
+    """Cells for the table of rivals in a user's report."""
     table = run.table("rivals").query("arithmetic == 'float32'").set_index("key", drop=False)
-    figures, results = ["threshold", "accuracy", "layers"], comparisons.of_notebook(run)
-    if "best" in table.index and table.loc["best", figures].equals(table.loc["router", figures]):
-        table = table.drop("best")  # the best gate is the router's own
+    results = comparisons.of_notebook(run)
     recall = run.table("per_class").groupby("key").recall.mean()
     gain = "Speed" if results.unit("router") == "seconds" else "Texts per joule"
 
@@ -104,15 +102,12 @@ def shortlist(run: Run, chosen: str | None) -> Cells:
         return f"router: {name}" if row.kind == "exit" else name
 
     return [
-        show.bold(
-            {
-                "Contender": show.text(short(row)),
-                show.metric(run).capitalize(): show.percent(row.accuracy),
-                "Mean recall": show.percent(recall[row.key]),
-                gain: cheaper_by(results, row.key, "router") if row.key != "router" else "1.00×",
-            },
-            row.key == chosen,
-        )
+        {
+            "Contender": show.text(short(row)),
+            show.metric(run).capitalize(): show.percent(row.accuracy),
+            "Mean recall": show.percent(recall[row.key]),
+            gain: cheaper_by(results, row.key, "router") if row.key != "router" else "1.00×",
+        }
         for row in table.sort_values("speed", ascending=False).itertuples()
     ]
 

@@ -114,10 +114,10 @@ def saved_router_loses(run: Run) -> Finding | None:
 
 @finding("Do fewer of its reported answers change than the tolerance allows?")
 def certificate_holds(run: Run) -> Finding | None:
-    if not run.done("02"):
+    if not (run.done("02") and run.promise.tolerance):
         return None
     share, rows = run.table("certified").disagreement[0], run.facts("task")["rows"]["report"]
-    return below(Estimate(share, *stats.wilson(round(share * rows), rows)), run.settings.tolerance)
+    return below(Estimate(share, *stats.wilson(round(share * rows), rows)), run.promise.tolerance)
 
 
 # Its measured cost
@@ -183,6 +183,24 @@ def battery_helps(run: Run) -> Finding | None:
     return above(gain, WORTHWHILE_GAIN, table.groupby("setup", sort=False).answered.mean())
 
 
+# The shipped file
+
+
+@finding("Is deploy/ faster than the whole model?")
+def deploy_is_faster(run: Run) -> Finding | None:
+    if not run.done("06b"):
+        return None
+    return above(Estimate.of(run.table("deploy").iloc[0], "speed_float32", show.times), 1)
+
+
+@finding("Does deploy/ lose less than was promised? (points)")
+def deploy_keeps_promise(run: Run) -> Finding | None:
+    if not run.done("06b"):
+        return None
+    change = Estimate.of(run.table("deploy").iloc[0], "change", show.points)
+    return above(change, -(run.measured_promise.max_loss or run.measured_promise.least))
+
+
 # Against rivals
 
 
@@ -227,12 +245,6 @@ def winner_loses(run: Run) -> Finding | None:
 @finding("Is the trained router faster than the untrained one?")
 def training_speeds_up(run: Run) -> Finding | None:
     return next((pair.faster for pair in comparisons.asked(run, "training")), None)
-
-
-@finding("Is the recommended model within the tolerance of the router? (points)")
-def recommended_is_as_good(run: Run) -> Finding | None:
-    pair = next(iter(comparisons.asked(run, "recommended")), None)
-    return above(pair.change, -run.settings.tolerance, pair) if pair else None
 
 
 @finding("With no exit, is our code faster than transformers?")

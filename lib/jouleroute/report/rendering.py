@@ -17,9 +17,10 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits import guard
 from jouleroute.files import BUNDLED
 from jouleroute.report import claims, comparisons, display, findings, fonts, links, names, quarto
-from jouleroute.report.advice import Advice, measurement_flags
+from jouleroute.report.advice import Advice
 from jouleroute.report.commands import Commands
 from jouleroute.report.exhibits import PAGE, Notebooks, executed, exhibits, notebooks_page
+from jouleroute.report.remedies import measurement_flags
 from jouleroute.report.slider import slider_data
 from jouleroute.study import suite
 from jouleroute.study.folder import locked
@@ -148,7 +149,7 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         "contenders": contenders,
         "studies": STUDIES,
         "comparisons": comparisons,
-        "advise": lambda: Advice(run, display.text),
+        "advise": lambda: Advice(run, display.text, links.mark),
         "majority": majority(run),
         "unplaced": unplaced,
         "slider": lambda: slider_data(run),

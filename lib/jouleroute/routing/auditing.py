@@ -7,6 +7,8 @@ import numpy as np
 from scipy.stats import binomtest
 
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.losses import loss_bounds
+from jouleroute.exits.selection import Losses, Promise, labels_decide
 from jouleroute.exits.stats import wilson
 from jouleroute.routing.certifying import AnyRouter, Certifiable, Sample
 from jouleroute.routing.guarantee import Guarantee, Traffic
@@ -41,6 +43,7 @@ class Audit:
     set_aside: int
     mean_layers: dict[str, float | None]
     shares: dict[str, dict[str, float | None]]
+    loss: dict[str, Any] | None = None  # the test of a maximum loss, on the labelled rows
     answered: dict[str, float] | None = None
     saved_threshold: float | None = None
     before: dict[str, Any] | None = None  # with `save`, the verdict on the router as it was
@@ -59,28 +62,45 @@ def bounds(differed: int, rows: int) -> tuple[float, float]:
 
 
 def judge(
-    router: Certifiable, sample: Sample, expected: np.ndarray, tolerance: float, against: str
+    router: Certifiable, sample: Sample, expected: np.ndarray, promise: Promise, against: str
 ) -> Audit:
-    """Route the texts, and test the share of answers that are not the `expected` ones."""
-    held = router.guarantee or Guarantee(tolerance)
-    probabilities, layers = router.run(sample.texts, router.gate.at(router.threshold))
-    changed = (given := probabilities.argmax(1)) != expected
-    scored = given
+    """Route the texts, and test the promise against the `expected` answers."""
+    held = router.guarantee or Guarantee(None)
+    gate = router.gate.at(router.threshold)
+    probabilities, layers = router.run(sample.texts, gate)
+    given = scored = probabilities.argmax(1)
     if sample.labelled != sample.texts:
-        scored = router.run(sample.labelled, router.gate.at(router.threshold))[0].argmax(1)
+        scored = router.run(sample.labelled, gate)[0].argmax(1)
+    changed = given != expected
+    loss = _tested_loss(given, expected, sample.own_labels, promise)
+    # With no labels, a promise on accuracy can only be watched through the changed answers.
+    drifting = not (loss or promise.tolerance)
+    tolerance = promise.tolerance or _changes_certified(router, promise)
     total = _tested(changed, tolerance)
     protected = {
-        router.classes[i]: _tested(changed[expected == i], tolerance) for i in held.protect
+        router.classes[i]: _tested(changed[expected == i], promise.least) for i in held.protect
     }
-    verdicts = [one["holds"] for one in (total, *protected.values())]
-    total["holds"] = False if False in verdicts else None if None in verdicts else True
+
+    claims = []
+    if loss:
+        claims.append((loss["holds"], f"{100 * loss['max_loss']:g} points of accuracy are lost"))
+    if promise.tolerance or drifting:
+        claims.append((total["holds"], f"{100 * tolerance:.3g}% of its answers differ"))
+    claims += [
+        (one["holds"], f"{100 * promise.least:g}% of the answers of the class {name!r} differ")
+        for name, one in protected.items()
+    ]
+    total["holds"], claim = min(claims, key=lambda claim: [False, None, True].index(claim[0]))
     verdict, opening = _VERDICTS[total["holds"]]
-    scope = ", in all or in any protected class" * bool(protected)
-    remedy = "see accuracy" if len(sample.labelled) else "that takes labels"
-    meaning = (
-        f"{opening} {100 * tolerance:g}% of its answers differ from {against}{scope}. This is "
-        f"about agreement, and says nothing of whether the answers are right: {remedy}."
-    )
+    meaning = f"{opening} {claim}, against {against}."
+    if drifting:
+        meaning += (
+            " This is a check for drift: that share is the most that the certifying rows allowed. "
+            "Testing the accuracy itself takes labels."
+        )
+    elif not loss:
+        remedy = "see accuracy" if len(sample.labelled) else "that takes labels"
+        meaning += f" This is about agreement, and not whether the answers are right: {remedy}."
     return Audit(
         verdict,
         meaning,
@@ -89,10 +109,34 @@ def judge(
         threshold=router.threshold,
         against=against,
         set_aside=sample.set_aside,
+        loss=loss,
         protected=protected,
         **_traffic(router.classes, given, layers, held.traffic),
         **_scores(router.classes, scored, sample),
     )
+
+
+def _tested_loss(
+    given: np.ndarray, expected: np.ndarray, labels: np.ndarray, promise: Promise
+) -> dict[str, Any] | None:
+    """The test of a maximum loss, if one is promised and enough of the rows have labels."""
+    losses = Losses.of(given[None], expected, labels)
+    if not (promise.max_loss and losses):
+        return None
+    if losses.rows < len(labels) and not labels_decide(losses.rows, len(labels), promise.max_loss):
+        return None
+    counts = {"rows": losses.rows, "lost": losses.lost[0], "gained": losses.gained[0]}
+    low, high = loss_bounds(**counts, max_loss=promise.max_loss)
+    holds = True if high <= promise.max_loss else False if low > promise.max_loss else None
+    figures = {"lower_bound": low, "upper_bound": high, "max_loss": promise.max_loss}
+    return {"holds": holds, **counts, **figures}
+
+
+def _changes_certified(router: Certifiable, promise: Promise) -> float:
+    """The most changed answers that the certifying rows allow, or the promise's own share."""
+    gate = router.gate.at(router.threshold)
+    then = router.guarantee and router.guarantee.summary(gate, router.engine.arithmetic)
+    return max(promise.least, bounds(then["differed"], then["rows"])[1] if then else 0)
 
 
 def judge_errors(router: Certifiable, sample: Sample, max_error: float) -> Audit:

@@ -14,7 +14,14 @@ from jouleroute.data.splitting import groups_of, links, one_of_each
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import GATES, ErrorBound, reaches
 from jouleroute.exits.gates import Gate
-from jouleroute.exits.selection import Certificate, ClassGuard, grid, no_looser
+from jouleroute.exits.selection import (
+    USUAL_SHARE,
+    Certificate,
+    ClassGuard,
+    Promise,
+    grid,
+    no_looser,
+)
 from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses
 from jouleroute.routing.guarantee import Guarantee, Traffic
@@ -22,7 +29,6 @@ from jouleroute.text import Text
 from jouleroute.userdata import labels as label_names
 from jouleroute.userdata.table import as_text, listed
 
-DEFAULT_TOLERANCE = 0.02
 _ROUNDING = 1e-6  # between a gate's own figure and one made from the probabilities that it gave
 
 
@@ -50,13 +56,9 @@ class Certifiable(Protocol):
 AnyRouter = TypeVar("AnyRouter", bound=Certifiable)
 
 
-def tolerance_for(guarantee: Guarantee | None, asked: float | None) -> float:
-    """The tolerance that was asked for, or else the guarantee's, or else the default."""
-    if asked is None:
-        return guarantee.tolerance if guarantee else DEFAULT_TOLERANCE
-    if not 0 < asked < 1:
-        raise JouleRouteError(f"A tolerance is a share between 0 and 1, not {asked}.")
-    return asked
+def promise_for(guarantee: Guarantee | None, asked: Promise | None) -> Promise:
+    """The promise that was asked for, or else the guarantee's, or else the usual tolerance."""
+    return asked or (guarantee.promise if guarantee else Promise(USUAL_SHARE))
 
 
 def refuse_beside_max_error(router: Certifiable, *options: float | None) -> None:
@@ -90,6 +92,7 @@ class Sample(NamedTuple):
 
     `texts` has one row of each group, drawn whether or not it has a label. `labelled` has one
     labelled row of each group that has any, with `labels` as positions in the classes and `unseen`.
+    `own_labels` are those of `texts`, or -1.
     """
 
     texts: list[Text]
@@ -97,6 +100,7 @@ class Sample(NamedTuple):
     labels: np.ndarray
     unseen: list[str]  # the labels that are none of the router's classes
     set_aside: int
+    own_labels: np.ndarray
 
 
 def distinct(
@@ -124,6 +128,7 @@ def distinct(
         labels=np.array([class_of[names[row]] for row in labelled], int),
         unseen=unseen,
         set_aside=len(cleaned) - len(drawn),
+        own_labels=np.array([class_of.get(names[row], -1) for row in drawn]),
     )
 
 
@@ -197,55 +202,57 @@ def stand_in(rival: AnyRouter, router: AnyRouter, terms: Guarantee) -> AnyRouter
 
 def certify(
     router: Certifiable,
-    texts: list[Text],
+    sample: Sample,
     reference: np.ndarray,
-    tolerance: float,
+    promise: Promise,
     loosen: bool = True,
 ) -> tuple[Guarantee, Gate]:
-    """A guarantee from these distinct texts alone, and the gate to use.
+    """A guarantee from this sample alone, and the gate to use.
 
     Its threshold is the loosest that passes, and unless `loosen`, no looser than the router's.
     """
-    held = router.guarantee or Guarantee(tolerance)
-    (counts, traffic), gate = count(router, texts, reference), router.gate
-    chosen, arithmetic = counts.passing(tolerance), router.engine.arithmetic
+    held = (router.guarantee or Guarantee(None)).promising(promise)
+    arithmetic = router.engine.arithmetic
+    labels = sample.own_labels if promise.max_loss else None
+    counts, traffic = count(router, sample.texts, reference, labels)
+    chosen = counts.passing(*promise)
     if not loosen:
-        chosen = no_looser(gate.kind, chosen, router.threshold)
+        chosen = no_looser(router.gate.kind, chosen, router.threshold)
     if not chosen:
-        cause = counts.shortfall(tolerance, router.classes) or (
-            f"even at full depth, {counts.disagreements[0]:,} of {len(texts):,} answers differ"
-            + (", too many of them in one class" if counts.total_passes(tolerance) else "")
+        cause = counts.shortfall(promise, router.classes) or (
+            f"even at full depth, {counts.disagreements[0]:,} of {counts.rows:,} answers differ"
         )
+        if replace(counts, protected={}).tests_pass(promise)[0] and counts.disagreements[0]:
+            cause += ", too many of them in one class"
         refusal = f"No threshold can be certified: {cause}."
         if held.protect and arithmetic != "float32":
             raise JouleRouteError(
                 f"{refusal} Only float32 at full depth is sure to keep a protected class's "
                 "answers, so use --precision float32, or bring more texts."
             )
-        outcome = (
-            "The router is set to full depth." if counts.thresholds[1:] else "It is uncertified."
-        )
+        has_exits = len(counts.thresholds) > 1
+        outcome = "The router is set to full depth." if has_exits else "It is uncertified."
         warnings.warn(f"{refusal} {outcome}", stacklevel=3)
     threshold = (chosen or counts.thresholds[:1])[-1]
     guarantee = replace(
         held,
-        tolerance=tolerance,
         certificates={arithmetic: counts},
         thresholds={arithmetic: threshold},
         traffic=traffic[threshold],
     )
-    return guarantee, gate.at(threshold)
+    return guarantee, router.gate.at(threshold)
 
 
 def count(
-    router: Certifiable, texts: list[Text], reference: np.ndarray
+    router: Certifiable, texts: list[Text], reference: np.ndarray, labels: np.ndarray | None = None
 ) -> tuple[Certificate, dict[float, Traffic]]:
-    """How many answers differ from `reference` at each threshold, and what the answers are."""
-    gates, classes = [*map(router.gate.at, thresholds_of(router))], len(router.classes)
+    """How the answers differ from `reference` at each threshold, and what the answers are."""
+    gates = [*map(router.gate.at, thresholds_of(router))]
+    classes = len(router.classes)
     answers, layers, _, _ = _sweep(router, texts, gates, abstains=False)
     guard = ClassGuard(classes, router.guarantee.protect if router.guarantee else [])
     traffic = {g.threshold: Traffic.of(a, at, classes) for g, a, at in zip(gates, answers, layers)}
-    return Certificate.of(gates, answers != reference, reference, guard), traffic
+    return Certificate.of(gates, answers, reference, guard, labels), traffic
 
 
 def count_errors(router: Certifiable, sample: Sample) -> ErrorBound:

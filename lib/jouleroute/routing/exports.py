@@ -8,13 +8,14 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import require_share
 from jouleroute.exits.gates import Gate
+from jouleroute.exits.selection import Promise
 from jouleroute.exporting import exporting
 from jouleroute.exporting.exporting import UNEXPORTED, fail_check, refuse
 from jouleroute.exporting.readme import readme
@@ -25,12 +26,15 @@ from jouleroute.routing.engine import ExportEngine, GraphEngine
 from jouleroute.routing.guarantee import Guarantee
 from jouleroute.text import Text
 
+if TYPE_CHECKING:
+    from jouleroute.backbones.loading import Model
+
 FILES = [saved.EXPORT, saved.GRAPH, saved.TOKENIZER, saved.README]
 CHECKED_TEXTS = 48  # of the user's, for their answers; all have their tokens checked
 
 
 def require_possible(
-    router: Certifiable, folder: Path, precision: str, has_texts: bool, tolerance: float | None
+    router: Certifiable, folder: Path, precision: str, has_texts: bool, asked: Promise | None
 ) -> None:
     """Refuse whatever can be refused before the work begins."""
     engine = router.engine
@@ -44,39 +48,58 @@ def require_possible(
 
     if reason := exit_graph.obstacle(engine.model, engine.heads, router.gate):
         refuse(reason)
-    certifying.tolerance_for(router.guarantee, tolerance)
     counted = router.guarantee and "float32" in router.guarantee.certificates
-    if tolerance and not (has_texts or (counted and precision == "float32")):
+    if asked and not (has_texts or (counted and precision == "float32")):
         raise JouleRouteError(
-            f"Nothing certifies a tolerance for this export in {precision}. Give unlabelled texts "
+            f"Nothing certifies {asked} for this export in {precision}. Give texts "
             "like those that it will meet (--data FILE)."
         )
     saved.require_room(folder, saved.EXPORT, FILES)
 
 
-def trace(
-    router: Certifiable, gate: Gate, precision: str, pairs: bool, abstains: bool
-) -> tuple[Any, str, GraphEngine]:
-    """A float32 router's ONNX model, its tokenizer as JSON, and an engine that runs those two."""
-    from jouleroute.backbones.linear import arithmetic
+class Built(NamedTuple):
+    """An export that is not yet on disk."""
+
+    graph: Any  # the ONNX model
+    tokenizer: str  # as JSON
+    router: Any  # one that runs those two
+
+
+def build(
+    router: Certifiable, gate: Gate, int8: "Model | bool", pairs: bool, abstains: bool = False
+) -> Built:
+    """Trace a float32 router. For int8, give True, or what `calibrated` makes of its model."""
+    from jouleroute.backbones.linear import INT8
     from jouleroute.backbones.tracing import Graph
     from jouleroute.exporting import exit_graph
 
-    model, heads, int8 = router.engine.model, router.engine.heads, precision == "int8"
+    model, heads = router.engine.model, router.engine.heads
     assert model and heads
-    tokenizer, blank = exporting.portable_tokenizer(model.backbone), Graph(int8, int8)
+    if int8 is True:
+        arithmetic = INT8
+    else:
+        model = int8 or model
+        arithmetic = model.arithmetic
+    blank = Graph(bool(int8), bool(int8))
     graph = exit_graph.trace(model, heads, gate, blank, len(router.classes), pairs, abstains)
-    exporting.require_one_file(graph, int8)
-    about = (exporting.encoder(tokenizer), arithmetic(precision, "cpu"), heads.layers)
-    return graph, tokenizer, GraphEngine(graph.SerializeToString(), *about)
+    exporting.require_one_file(graph, bool(int8))
+    tokenizer = exporting.portable_tokenizer(model.backbone, heads.reach)
+    exported = copy(router)
+    encode = exporting.encoder(tokenizer)
+    exported.engine = GraphEngine(graph.SerializeToString(), encode, arithmetic, heads.layers)
+    exported.gate = gate
+    exported.threshold = gate.threshold
+    exported.pairs = pairs
+    return Built(graph, tokenizer, exported)
 
 
 def check(router: Certifiable, exported: Certifiable, texts: list[Text]) -> None:
     """Refuse an export that tokenises or answers unlike its router."""
-    assert router.engine.model
+    assert router.engine.model and router.engine.heads
     backbone = router.engine.model.backbone
     probes = exporting.probes(backbone, bool(exported.pairs))
-    exporting.check_tokens(backbone, exported.engine.encode, probes + texts)
+    reach = router.engine.heads.reach
+    exporting.check_tokens(backbone, reach, exported.engine.encode, probes + texts)
     full_depth, *looser = certifying.thresholds_of(router)
     thresholds = [full_depth, exported.threshold, *looser[-1:]]
     if exported.engine.arithmetic != "float32":
@@ -112,27 +135,29 @@ def _check_answers(
 
 
 def certify(
-    router: Certifiable, exported: Certifiable, texts: list[Text], asked: float | None
+    router: Certifiable, exported: Certifiable, sample: Sample | None, asked: Promise | None
 ) -> tuple[Guarantee | None, Gate]:
     """The export's own guarantee and gate. It warns if the gate is not certified."""
-    held, gate, arithmetic = router.guarantee, exported.gate, exported.engine.arithmetic
-    tolerance = certifying.tolerance_for(held, asked)
-    if texts:
+    held, gate = router.guarantee, exported.gate
+    arithmetic = exported.engine.arithmetic
+    promise = certifying.promise_for(held, asked)
+    if sample:
         reference = router.find_reference()
         assert reference
-        expected = certifying.at_full_depth(reference, texts)
+        expected = certifying.at_full_depth(reference, sample.texts, router.classes)
         # A router's threshold may be strict on purpose, so unasked, its export's is no looser.
         loosen = bool(asked) or router.threshold == certifying.thresholds_of(router)[0]
-        held, gate = certifying.certify(exported, texts, expected, tolerance, loosen)
+        held, gate = certifying.certify(exported, sample, expected, promise, loosen)
     elif held:  # only float32's counts are of this file's arithmetic
         counts = {k: v for k, v in held.certificates.items() if k == arithmetic == "float32"}
-        held = replace(held, tolerance=tolerance, certificates=counts, thresholds={})
+        held = replace(held.promising(promise), certificates=counts, thresholds={})
         if held.traffic and gate != router.gate:
             held = replace(held, traffic=replace(held.traffic, layers=None))
-    if not (held and held.covers(gate, arithmetic, tolerance)):
+    if not (held and held.covers(gate, arithmetic)):
         ways = "give unlabelled texts like those that it will meet (--data FILE)"
-        if texts:
-            ways = "give more texts (--data FILE) or a larger --tolerance"
+        if sample:
+            looser = "--max-loss" if promise.max_loss else "--tolerance"
+            ways = f"give more texts (--data FILE) or a larger {looser}"
             ways += "" if arithmetic == "float32" else ", or use --precision float32"
         warnings.warn(f"This export is uncertified. To certify it, {ways}.", stacklevel=3)
     return held and replace(held, errors={}), gate
@@ -168,8 +193,8 @@ def bound_errors(
         raise JouleRouteError("Only labelled texts can certify an export that abstains.")
     else:
         bound = held.errors[arithmetic]
-    tolerance = certifying.tolerance_for(held, None)
-    return Guarantee(tolerance, errors={arithmetic: bound}), bound.gate(max_error)
+    terms = Guarantee(None, errors={arithmetic: bound})
+    return terms.promising(certifying.promise_for(held, None)), bound.gate(max_error)
 
 
 def describe(exported: Certifiable, folder: Path, source: Path | None) -> saved.Export:

@@ -9,7 +9,8 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import ErrorBound
 from jouleroute.exits.gates import Gate
-from jouleroute.exits.selection import RISK, Certificate, looseness
+from jouleroute.exits.losses import RISK
+from jouleroute.exits.selection import Certificate, Promise, looseness
 
 if TYPE_CHECKING:
     from jouleroute.backbones.loading import Model
@@ -55,7 +56,7 @@ class Guarantee:
     hold whatever the gate and the reference are.
     """
 
-    tolerance: float
+    tolerance: float | None
     certificates: dict[str, Certificate] = field(default_factory=dict)
     thresholds: dict[str, float] = field(default_factory=dict)
     original: Original | None = None
@@ -63,6 +64,7 @@ class Guarantee:
     protect: list[int] = field(default_factory=list)  # classes in which the tolerance holds too
     errors: dict[str, ErrorBound] = field(default_factory=dict)  # by arithmetic
     traffic: Traffic | None = None
+    max_loss: float | None = None
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Guarantee":
@@ -75,19 +77,27 @@ class Guarantee:
         return replace(held, errors=errors, traffic=traffic)
 
     @property
+    def promise(self) -> Promise:
+        return Promise(self.tolerance, self.max_loss)
+
+    def promising(self, promise: Promise) -> "Guarantee":
+        return replace(self, tolerance=promise.tolerance, max_loss=promise.max_loss)
+
+    @property
     def own_reference(self) -> bool:
         return not (self.original or self.other_router)
 
     @property
     def against(self) -> str:
         if self.other_router:
-            return "the run's model at full depth"
+            return "the reference model at full depth"
         return "the original model" if self.original else "full depth"
 
-    def covers(self, gate: Gate, arithmetic: str, tolerance: float) -> bool:
+    def covers(self, gate: Gate, arithmetic: str, promise: Promise | None = None) -> bool:
+        """Whether this gate is certified: for the guarantee's own promise, unless one is given."""
         if (certificate := self.certificates.get(arithmetic)) is None:
             return False
-        covered = certificate.passing(tolerance)
+        covered = certificate.passing(*promise or self.promise)
         if arithmetic == "float32" and self.own_reference:  # full depth is the reference itself
             covered = covered or certificate.thresholds[:1]
         return bool(covered) and looseness(gate.kind) * (gate.threshold - covered[-1]) <= 0
@@ -98,15 +108,21 @@ class Guarantee:
         """The certificate of this gate in plain figures, or None if it is not certified."""
         if max_error:
             return self.errors[arithmetic].summary(max_error)
-        if not self.covers(gate, arithmetic, self.tolerance):
+        if not self.covers(gate, arithmetic):
             return None
         counts, sign = self.certificates[arithmetic], looseness(gate.kind)
         # A threshold between two that were counted is given the looser one's count.
         step = next(i for i, t in enumerate(counts.thresholds) if sign * (t - gate.threshold) >= 0)
-        return {
+        figures = {
             "against": f"{self.against} in float32",
             "tolerance": self.tolerance,
+            "max_loss": self.max_loss,
             "confidence": 1 - RISK,
             "rows": counts.rows,
             "differed": counts.disagreements[step],
         }
+        losses = counts.deciding_losses(self.promise)
+        if not losses:
+            return figures
+        on_labels = {"lost": losses.lost[step], "gained": losses.gained[step]}
+        return figures | {"labelled_rows": losses.rows, **on_labels}

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jouleroute.backbones import sources
 from jouleroute.backbones.forward import Live, windows
 from jouleroute.backbones.loading import Model, has_fingerprint, load_model
-from jouleroute.backbones.sessions import Encoded, batches, open_session, padded
+from jouleroute.backbones.sessions import CALIBRATED, Encoded, batches, open_session, padded
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.backbones.tokenizing import Tokens
 from jouleroute.devices import FORKED, choose_device, forked_from_gpu
@@ -97,14 +97,15 @@ class LiveEngine(ModelEngine):
             self._bias = torch.tensor(heads.bias, device=model.backbone.device)
 
     def encode(self, texts: Sequence[Text]) -> list[Tokens]:
-        return self.model.backbone.tokenize(texts)
+        return self.model.backbone.tokenize_whole(texts, self.heads.reach)
 
     @torch.inference_mode()
     def run(self, inputs: list[Tokens], gate: Gate) -> Answers:
         backbone, parts = self.model.backbone, []
         with _exclusive(self.model.device):
             for live in windows(backbone, inputs, self.chunk_tokens):
-                words = self.heads.words and self.heads.words.logits([r.own for r in live.inputs])
+                counted = [row.counted for row in live.inputs]
+                words = self.heads.words and self.heads.words.logits(counted)
                 head_logits = partial(self._logits, live, words, self.unreadable(live.inputs))
                 parts.append(exit_early(live, self.layers, head_logits, gate))
         logits, layers = map(np.concatenate, zip(*parts))
@@ -147,7 +148,7 @@ class Int8Engine(ModelEngine, GraphEngine):
     def _parts(self, gate: Gate, abstains: bool) -> tuple[Any, ...]:
         model, heads, threads = self.model, self.heads, torch.get_num_threads()
         graph = _int8_graph(model, heads, gate, self.options[1], abstains)
-        return graph, partial(_encode, model), model.arithmetic, heads.layers, threads
+        return graph, partial(_encode, model, heads), model.arithmetic, heads.layers, threads
 
 
 def engine_for(
@@ -166,12 +167,12 @@ def engine_for(
 
 def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]], np.ndarray]:
     """From texts to logits as (rows, heads, classes). In int8 they are an export's, to the bit."""
-    if not _as_exported(heads) or not _runs_as_graph(model, heads, FULL_DEPTH):
+    if not _as_exported(model, heads) or not _runs_as_graph(model, heads, FULL_DEPTH):
         return partial(uncached_logits, model.backbone, heads)
     session = open_session(_int8_graph(model, heads, None, classes), torch.get_num_threads())
 
     def logits(texts: Sequence[Text]) -> np.ndarray:
-        parts = batches(inputs := _encode(model, texts))
+        parts = batches(inputs := _encode(model, heads, texts))
         found = (session.run(None, padded([inputs[row] for row in rows], True)) for rows in parts)
         return np.concatenate([np.stack(one, 1) for one in found])[np.concatenate(parts).argsort()]
 
@@ -260,13 +261,13 @@ def _runs_as_graph(model: Model, heads: Heads, gate: Gate) -> bool:
     return not exit_graph.obstacle(model, heads, gate)
 
 
-def _as_exported(heads: Heads) -> bool:
+def _as_exported(model: Model, heads: Heads) -> bool:
     """Whether int8 rounds the embeddings too, as an export does.
 
     The other heads are the replications' or an earlier release's, whose stored int8 counts hold
     only for float32 embeddings.
     """
-    return heads.shares is not None or heads.words is not None
+    return heads.shares is not None or heads.words is not None or model.arithmetic == CALIBRATED
 
 
 def _int8_graph(
@@ -275,9 +276,10 @@ def _int8_graph(
     from jouleroute.backbones.tracing import Graph
     from jouleroute.exporting import exit_graph
 
-    graph = Graph(int8=True, int8_tables=_as_exported(heads))
+    graph = Graph(int8=True, int8_tables=_as_exported(model, heads))
     return exit_graph.trace(model, heads, gate, graph, classes, True, abstains).SerializeToString()
 
 
-def _encode(model: Model, texts: Sequence[Text]) -> list[Encoded]:
-    return [(row.ids, row.types) for row in model.backbone.tokenize(texts)]
+def _encode(model: Model, heads: Heads, texts: Sequence[Text]) -> list[Encoded]:
+    inputs = model.backbone.tokenize_whole(texts, heads.reach)
+    return [(row.whole or row.ids, row.types) for row in inputs]

@@ -19,6 +19,7 @@ from jouleroute.errors import JouleRouteError
 from jouleroute.exits.abstaining import require_share
 from jouleroute.exits.battery import empty_threshold, threshold_at
 from jouleroute.exits.gates import FULL_DEPTH, Gate
+from jouleroute.exits.selection import Promise
 from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing import auditing, certifying, exports, saved
 from jouleroute.routing.engine import Answers, Engine, ExportEngine, Guesses, LexicalEngine
@@ -190,27 +191,33 @@ class Router:
             certifying.refuse_beside_max_error(self, threshold, tolerance, battery)
             return certifying.error_bound(self).gate(max_error)
         arithmetic, guarantee = self.engine.arithmetic, self.guarantee
-        if tolerance is not None:
+        asked = Promise.checked(tolerance, None)
+        if asked:
             if threshold is not None:
                 raise JouleRouteError("Give a threshold or a tolerance, not both.")
-            if not (certificate := guarantee and guarantee.certificates.get(arithmetic)):
-                raise JouleRouteError(f"This router holds no certificate for {arithmetic}.")
-            threshold = certificate.threshold(tolerance)
-            if shortfall := certificate.shortfall(tolerance, self.classes):
-                warnings.warn(f"Running at full depth: {shortfall}.", stacklevel=3)
+            threshold = self._threshold_for(asked)
         threshold = self.threshold if threshold is None else threshold
         if battery is not None:
             if self.gate.kind != "entropy":
                 raise JouleRouteError(f"A battery needs an entropy gate, not {self.gate.kind}.")
             threshold = threshold_at(battery, threshold, self.battery_threshold)
         gate = self.gate.at(threshold)
-        if guarantee and not guarantee.covers(gate, arithmetic, tolerance or guarantee.tolerance):
-            message = f"Threshold {threshold:.4g} in {arithmetic} is not certified for a tolerance"
+        if guarantee and not guarantee.covers(gate, arithmetic, asked):
+            message = f"Threshold {threshold:.4g} in {arithmetic} is not certified"
             if guarantee.other_router:
-                message = f"This model's answers are not certified to match {guarantee.against}"
-                message += ", within a tolerance"
-            warnings.warn(f"{message} of {tolerance or guarantee.tolerance:g}.", stacklevel=3)
+                message = f"This model's answers are not certified against {guarantee.against}"
+            warnings.warn(f"{message} for {asked or guarantee.promise}.", stacklevel=3)
         return gate
+
+    def _threshold_for(self, promise: Promise) -> float:
+        """The loosest threshold that the saved counts certify for this promise."""
+        arithmetic = self.engine.arithmetic
+        certificate = self.guarantee and self.guarantee.certificates.get(arithmetic)
+        if not certificate:
+            raise JouleRouteError(f"This router holds no certificate for {arithmetic}.")
+        if shortfall := certificate.shortfall(promise, self.classes):
+            warnings.warn(f"Running at full depth: {shortfall}.", stacklevel=4)
+        return certificate.threshold(*promise)
 
     # Saving and loading
 
@@ -381,41 +388,51 @@ class Router:
         texts: Iterable[Text] | None = None,
         *,
         tolerance: float | None = None,
+        max_loss: float | None = None,
         labels: Iterable[Any] | None = None,
         groups: Iterable[Any] | None = None,
         max_error: float | None = None,
+        calibration: Iterable[Text] | None = None,
     ) -> "Router":
         """Write a folder that ONNX Runtime alone can run, and return it as a router.
 
-        Given `texts`, the file itself is certified on them. Without, float32 keeps this router's
-        certificate, and int8 is marked uncertified. With a `tolerance`, the file's own threshold
-        is the loosest that is certified for it.
+        Given `texts`, the file itself is certified on them, and on their `labels` where a maximum
+        loss is promised. Without, float32 keeps this router's certificate, and int8 is marked
+        uncertified. With a `tolerance` or a `max_loss`, the file's own threshold is the loosest
+        that is certified for it. Rows that share `groups` count once.
 
-        With `max_error` the file abstains. Its errors are counted on `texts` and their `labels`,
-        which int8 needs and which nothing else takes. Rows that share `groups` count once.
+        With `max_error` the file abstains, and its errors are counted on `texts` and `labels`.
+        `calibration` holds training texts, with whose help int8 is rounded more finely.
         """
         folder = Path(folder).expanduser()
-        exports.require_possible(self, folder, precision, texts is not None, tolerance)
+        asked = Promise.checked(tolerance, max_loss)
+        exports.require_possible(self, folder, precision, texts is not None, asked)
+        if calibration is not None and precision != "int8":
+            raise JouleRouteError("Calibration texts have no effect on an export in float32.")
         sample = None if texts is None else certifying.distinct(self, texts, groups, labels)
         kept = sample.texts if sample else []
         pairs = bool(kept and not isinstance(kept[0], str)) if self.pairs is None else self.pairs
-        router, abstains = self.in_float32("cpu"), max_error is not None
+        router = self.in_float32("cpu")
         if max_error is not None:
-            certifying.refuse_beside_max_error(self, tolerance)
+            certifying.refuse_beside_max_error(self, tolerance, max_loss)
             router = exports.abstaining(router, precision, sample, max_error)
-        elif labels is not None:
-            raise JouleRouteError("An export's labels have no effect without a maximum error.")
-        by_stored_counts = tolerance is not None and not kept
-        gate = router.gate_for(tolerance=tolerance) if by_stored_counts else router.current_gate
+        elif labels is not None and not certifying.promise_for(self.guarantee, asked).max_loss:
+            raise JouleRouteError(
+                "An export's labels have no effect without a maximum loss or a maximum error."
+            )
+        gate = router.current_gate
+        if asked and not sample:
+            gate = gate.at(router._threshold_for(asked))
 
-        graph, tokenizer, engine = exports.trace(router, gate, precision, pairs, abstains)
-        exported = Router(engine, self.classes, gate, self.guarantee, pairs, self.columns)
+        int8 = precision == "int8" and router._in_int8(calibration, kept)
+        graph, tokenizer, exported = exports.build(router, gate, int8, pairs, bool(max_error))
+        exported.guarantee = self.guarantee
         exports.check(router, exported, kept)
         exported.max_error = max_error
         exported.guarantee, exported.gate = (
             exports.bound_errors(exported, sample, max_error)
             if max_error
-            else exports.certify(router, exported, kept, tolerance)
+            else exports.certify(router, exported, sample, asked)
         )
 
         source = self.folder
@@ -425,12 +442,26 @@ class Router:
         exports.write(folder, graph, tokenizer, exports.describe(exported, folder, source))
         return Router.load(folder)
 
+    def _in_int8(self, calibration: Iterable[Text] | None, counted: list[Text]) -> "Model | bool":
+        """The model rounded on those `calibration` texts that are not `counted`, or else True."""
+        from jouleroute.backbones.rounding import calibrated
+
+        if calibration is None:
+            return True
+        certifying_texts = set(counted)
+        texts = [text for text in self.cleaned(calibration) if text not in certifying_texts]
+        if not texts:
+            raise JouleRouteError("Calibrate on training texts, not on those that certify.")
+        assert self.model
+        return calibrated(self.model, texts, self.depth) if self.depth else True
+
     def audit(
         self,
         texts: Iterable[Text],
         save: str | Path | None = None,
         *,
         tolerance: float | None = None,
+        max_loss: float | None = None,
         reference: "Router | None" = None,
         groups: Iterable[Any] | None = None,
         labels: Iterable[Any] | None = None,
@@ -440,18 +471,20 @@ class Router:
 
         `reference`, at full depth, stands in for the model that the certificate is against.
         Related texts count once, as do those with the same value in `groups`. With `labels` it is
-        scored too, and with `max_error` the verdict is about that bound instead.
+        scored too, and a maximum loss is tested. With `max_error` the verdict is about that bound.
         """
         export = self.engine if isinstance(self.engine, ExportEngine) else None
         if save is not None:
             files = exports.FILES if export else [saved.ROUTER, saved.HEADS]
             saved.require_room(save := Path(save).expanduser(), files[0], files)
         if (max_error := self.max_error if max_error is None else max_error) is not None:
-            self.gate_for(tolerance=tolerance, max_error=max_error)
-        tolerance = certifying.tolerance_for(self.guarantee, tolerance)
+            self.gate_for(tolerance=tolerance or max_loss, max_error=max_error)
+        promise = certifying.promise_for(self.guarantee, Promise.checked(tolerance, max_loss))
         sample, renewed = certifying.distinct(self, texts, groups, labels), copy(self)
         if not max_error or (save is not None and not self.max_error):
-            held = replace(self.guarantee or Guarantee(tolerance), other_router=self.is_rival)
+            held = replace(
+                self.guarantee or Guarantee(None).promising(promise), other_router=self.is_rival
+            )
             reference, against = auditing.choose_reference(self, reference, held)
             expected = certifying.at_full_depth(reference, sample.texts, self.classes)
             renewed.guarantee, renewed.reference = held, reference
@@ -459,7 +492,7 @@ class Router:
         def judged(router: Router) -> auditing.Audit:
             if max_error:
                 return auditing.judge_errors(router, sample, max_error)
-            return auditing.judge(router, sample, expected, tolerance, against)
+            return auditing.judge(router, sample, expected, promise, against)
 
         result = judged(self)
         if save is None:
@@ -474,7 +507,7 @@ class Router:
         if self.max_error:
             held, gate = exports.bound_errors(self, sample, self.max_error)
         else:
-            held, gate = certifying.certify(renewed, sample.texts, expected, tolerance)
+            held, gate = certifying.certify(renewed, sample, expected, promise)
             if len(sample.labelled) and self.model:
                 errors = {self.engine.arithmetic: certifying.count_errors(self, sample)}
                 held = replace(held, errors=errors)

@@ -25,9 +25,10 @@ from jouleroute.files import (
 from jouleroute.models.trained_on import TrainedOn
 from jouleroute.routing.guarantee import Guarantee
 
-FORMAT, EXPORT_FORMAT = 4, 2
+FORMAT, EXPORT_FORMAT = 4, 3
 ROUTER, HEADS, LEXICAL = "router.json", "heads.safetensors", "lexical.safetensors"
-RECOMMENDED = "router-recommended"  # where a run saves a rival that it recommends
+RECOMMENDED = "router-recommended"  # where earlier releases saved a rival that they recommended
+EXPORTED = "exported"  # in a run folder: the routers that were exported, which no run replaces
 REFERENCE = "reference"  # the subfolder for the router that a rival is counted against
 EXPORT, GRAPH, TOKENIZER, README = "config.json", "model.onnx", "tokenizer.json", "README.md"
 T = TypeVar("T")
@@ -120,7 +121,7 @@ def home(folder: Path) -> Home:
     stands_in = folder.name.startswith(RECOMMENDED)
     with suppress(JouleRouteError, OSError):
         if "stages" in read_json(folder.parent / "manifest.json"):
-            return Home(folder.parent / "exported", stands_in, folder.parent / "router")
+            return Home(folder.parent / EXPORTED, stands_in, folder.parent / "router")
     return Home(stands_in=stands_in)
 
 
@@ -168,6 +169,7 @@ def write_export(folder: Path, export: Export) -> None:
     content = {
         "format": EXPORT_FORMAT,
         "id2label": dict(enumerate(export.classes)),
+        "precision": export.arithmetic.partition("-")[0],
         "gate": gate.kind,
         "threshold": gate.threshold,
         "certificate": export.certificate,

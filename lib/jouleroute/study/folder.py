@@ -140,7 +140,7 @@ def is_executed_copy(path: Path) -> bool:
 
 def require_vacant(folder: Path) -> None:
     """Refuse to start a run where it would overwrite someone's files."""
-    taken = [folder / name for name in ("results", "outputs", *REPORT_FILES)]
+    taken = [folder / name for name in ("results", "outputs", "deploy", *REPORT_FILES)]
     taken += [*folder.glob("router*/"), folder / "notebooks"]
     for path in taken:
         inside = files_under(folder, path.name)

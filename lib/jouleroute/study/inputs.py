@@ -108,7 +108,11 @@ def _own_task(settings: Settings, model_classes: list[str] | None) -> Task:
     read = usable.read(settings.data, settings.test_data, wanted, settings.encoding)
     classes, class_of = own.classes_of(read, model_classes, settings.label_map or {})
     trained_on = _trained_on(settings)
-    return own.as_task(read, classes, class_of, settings.shares, settings.split_seed, trained_on)
+    more = None
+    if settings.unlabelled:
+        more = own.read_unlabelled(settings.unlabelled, read[0], settings.encoding)
+    split = (settings.shares, settings.split_seed, trained_on)
+    return own.as_task(read, classes, class_of, *split, more)
 
 
 def _trained_on(settings: Settings) -> TrainedOn:
@@ -131,11 +135,11 @@ def _trained_on(settings: Settings) -> TrainedOn:
 def recorded_task(settings: Settings, facts: Mapping[str, Any]) -> Task:
     """The task again, if it still has the rows that notebook 01 recorded in `facts`."""
     task = load_task(settings)
-    if not task.hashes.items() <= facts["hashes"].items():
+    if any(facts["hashes"].get(name, digest) != digest for name, digest in task.hashes.items()):
         raise JouleRouteError("The data has changed since this run. Run it again from notebook 01.")
     if task.split_hash != facts["ids_sha256"]:
         raise JouleRouteError(
             "This run's rows were split otherwise than they would be now, as by an earlier release "
-            "that took some related rows as independent. Run it again from notebook 01."
+            "that had other rules for related or unlabelled rows. Run it again from notebook 01."
         )
     return task

@@ -81,7 +81,7 @@ def settle_on_evidence(
         earlier and not all("borrowed" in entry for entry in earlier["stages"].values())
     ):
         raise JouleRouteError(f"{folder} holds measurements of its own. Give another folder.")
-    kept = {name: earlier["settings"][name] for name in ANALYSIS} if earlier else {}
+    kept = {name: earlier["settings"].get(name) for name in ANALYSIS} if earlier else {}
     return folder, measured.changed((kept if keep_settings else {}) | dict(changes)), None
 
 

@@ -11,6 +11,8 @@ from jouleroute.study.manifest import Manifest
 from jouleroute.study.settings import ANALYSIS, Settings
 from jouleroute.study.stages import identity, reads
 
+_CERTIFIED = ("router", "deploy")  # how the names of such products begin
+
 
 def take_valid(draft: Path, ours: Manifest, source: Path) -> None:
     """Give a draft each stage of `source` that it lacks and that holds under its settings.
@@ -38,9 +40,9 @@ def take_evidence(draft: Path, ours: Manifest, source: Path, stage: str, tables:
     settings, theirs = Settings(**ours["settings"]), manifests.read(source)
     entry = manifests.copy_stage(ours, theirs, stage)
     entry["files"] = {f: h for f, h in entry["files"].items() if tables or not f.endswith(".csv")}
-    # A router holds a threshold that was certified under the other run's tolerance.
-    same = theirs["settings"]["tolerance"] == settings.tolerance
-    holding = [name for name in entry["products"] if same or not name.startswith("router")]
+    # A router holds a threshold that was certified under the other run's promise.
+    same = Settings(**theirs["settings"]).promise(True) == settings.promise(True)
+    holding = [name for name in entry["products"] if same or not name.startswith(_CERTIFIED)]
     entry["products"] = [name for name in holding if (source / name).is_dir()]
     products = tuple(f"{name}/" for name in entry["products"])
     entry["product_files"] = {
@@ -80,7 +82,7 @@ def _origin(theirs: Manifest, stage: str) -> dict[str, Any]:
     first_hand = {
         "study": theirs["settings"]["study"],
         **{key: theirs.get(key) for key in ("commit", "hardware", "packages")},
-        "settings": {name: theirs["settings"][name] for name in ANALYSIS},
+        "settings": {name: theirs["settings"].get(name) for name in ANALYSIS},
         "key": content_hash(entry["identity"]),
     }
     return entry.get("borrowed", first_hand)

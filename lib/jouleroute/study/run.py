@@ -19,6 +19,7 @@ import pandas as pd
 
 from jouleroute.errors import JouleRouteError
 from jouleroute.exits.outputs import Outputs
+from jouleroute.exits.selection import Promise
 from jouleroute.files import (
     atomically,
     copy_file,
@@ -106,7 +107,18 @@ class Run:
     def measured_with(self) -> Settings:
         """The settings under which the timings were taken."""
         origin = self.manifest["stages"].get("03", {}).get("borrowed")
-        return replace(self.settings, **origin["settings"]) if origin else self.settings
+        if not origin:
+            return self.settings
+        return replace(self.settings, **{"max_loss": None} | origin["settings"])
+
+    @property
+    def promise(self) -> Promise:
+        return self.settings.promise(self.facts("task")["labelled"])
+
+    @property
+    def measured_promise(self) -> Promise:
+        """The promise under which the timed routers were certified."""
+        return self.measured_with.promise(self.facts("task")["labelled"])
 
     def outputs(self, name: str) -> Outputs:
         """Recorded head outputs; the first study's are `tune`, `certify` and `report`."""

@@ -13,13 +13,14 @@ from pydantic import Field, TypeAdapter, ValidationError
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.energy.meters import check_name
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.selection import USUAL_SHARE, Promise
 from jouleroute.files import BUNDLED
 from jouleroute.fitting.readable import DEFAULT
 
 FALLBACKS = ("original", "portable", "sample")  # with no study named, the first that can run
 STUDIES = (*FALLBACKS, "curve", "suite")
 # The settings that only change how measurements are read.
-ANALYSIS = ("tolerance", "thresholds", "battery_threshold")
+ANALYSIS = ("tolerance", "max_loss", "thresholds", "battery_threshold")
 MOST_SEEDS = 100  # each seed keeps its own heads and outputs in memory
 
 Count = Annotated[int, Field(gt=0, lt=2**32)]
@@ -40,6 +41,7 @@ class Settings:
     task: Literal["sst2", "sample", "own"] = _in("01", "own")
     data: str | None = _in("01", None)
     test_data: str | None = _in("01", None)
+    unlabelled: str | None = _in("01", None)
     text_column: str | list[str] | None = _in("01", None)
     pair_column: str | None = _in("01", None)
     label_column: str | None = _in("01", None)
@@ -62,7 +64,8 @@ class Settings:
     seeds: list[Seed] = _in("02", [0, 1, 2, 3, 4])
     pooling: Literal["auto", "first", "last", "mean"] = _in("02", "auto")
     calibrate: bool = _in("02", True)
-    tolerance: Amount = _in("02", 0.02)
+    tolerance: Amount | None = _in("02", None)
+    max_loss: Amount | None = _in("02", None)
     protect: list[str] | None = _in("02", None)
     thresholds: list[Threshold] | None = _in("02", None)
 
@@ -117,8 +120,12 @@ class Settings:
         for name in ("train_passes", "train_minutes"):
             if getattr(self, name) and not self.train:
                 raise JouleRouteError(f"{name} has no effect without training. Add --train.")
-        if self.class_weight and not self.own_data:
-            raise JouleRouteError("class_weight is for your own data: a study's recipe is fixed.")
+        for name in ("class_weight", "max_loss", "unlabelled"):
+            if getattr(self, name) and not self.own_data:
+                raise JouleRouteError(f"{name} is for your own data: a study's recipe is fixed.")
+        for name in ("exit_adapter", "exit_base", "best_tolerance", "layer_budget"):
+            if getattr(self, name) and self.own_data:
+                raise JouleRouteError(f"{name} has no effect on your own data: it is for 06a.")
         if self.prompt != Settings("").prompt and not self.intents:
             raise JouleRouteError("prompt has no effect here: it is for notebook 05's decoder.")
         for name in ("rival", "exit_adapter", "narrow_adapter"):
@@ -130,12 +137,20 @@ class Settings:
         for name in _PATHS:  # a notebook may be opened from another folder
             if checked.get(name) and (path := Path(checked[name]).expanduser()).exists():
                 checked[name] = str(path.resolve())
-        return replace(self, **checked)
+        changed = replace(self, **checked)
+        if changed.tolerance or changed.own_data:
+            return changed
+        return replace(changed, tolerance=USUAL_SHARE)  # a study's promise is always a tolerance
+
+    def promise(self, labelled: bool) -> Promise:
+        """What was asked for or, by default, a maximum loss with labels and a tolerance without."""
+        usual = Promise(max_loss=USUAL_SHARE) if labelled else Promise(USUAL_SHARE)
+        return Promise.checked(self.tolerance, self.max_loss) or usual
 
 
 _TYPES: dict[str, Any] = {f.name: f.type for f in fields(Settings) if "stage" in f.metadata}
 _PATHS = (
-    *("data", "test_data", "model", "adapter", "decoder", "sentence_encoder"),
+    *("data", "test_data", "unlabelled", "model", "adapter", "decoder", "sentence_encoder"),
     *("exit_adapter", "exit_base", "rival", "narrow_adapter"),
 )
 
@@ -216,7 +231,7 @@ def _checked(name: str, value: Any) -> Any:
         raise JouleRouteError(f"The setting {name} cannot be {value!r}: {complaint}.")
     if name == "meter":
         check_name(value)
-    if "tolerance" in name and value and value >= 1:
+    if name in ("tolerance", "best_tolerance", "max_loss") and value and value >= 1:
         raise JouleRouteError(f"{name} is a share below 1, such as 0.02, not {value}.")
     if name.endswith("seeds") and len(value) > MOST_SEEDS:
         raise JouleRouteError(f"{name} has {len(value):,} seeds, and the limit is {MOST_SEEDS}.")

@@ -14,6 +14,7 @@ NOTEBOOKS = {
     "05": "05_banking77.ipynb",
     "06a": "06a_gates.ipynb",
     "06": "06_frontier.ipynb",
+    "06b": "06b_deploy.ipynb",
     "07": "07_suite.ipynb",
 }
 NEEDS = {
@@ -23,6 +24,7 @@ NEEDS = {
     "04": ["02"],
     "06a": ["02", "03"],
     "06": ["02", "03"],
+    "06b": ["06"],
     "bench": ["02"],
 }
 ALSO_READS = {"04": ["03"], "06": ["06a"], "bench": ["05", "06"]}
@@ -31,7 +33,8 @@ ALSO_READS = {"04": ["03"], "06": ["06a"], "bench": ["05", "06"]}
 def applicable(settings: Settings) -> list[str]:
     whole = not settings.curve_only
     optional = {"01b": settings.train, "05": whole and settings.intents}
-    optional["06a"] = optional["06"] = whole
+    own = settings.own_data
+    optional |= {"06a": whole and not own, "06": whole, "06b": whole and own}
     optional["07"] = False  # the suite is made of other runs, and is no part of one
     return [stage for stage in NOTEBOOKS if optional.get(stage, True)]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jouleroute.errors import JouleRouteError
+from jouleroute.exits.selection import USUAL_SHARE
 from jouleroute.files import BUNDLED, cache_folder, content_hash, write_file
 from jouleroute.study import manifest as manifests
 from jouleroute.study import suite_tasks as tasks
@@ -110,7 +111,7 @@ def remaining(
         paths = {"data": job.work / "train.csv", "test_data": job.work / "test.csv"}
         for path, table in zip(paths.values(), tables):
             write_file(path, table.to_csv(index=False, lineterminator="\r\n"))
-        yield job, paths | {"out": job.work / "run", **plan.changes}
+        yield job, paths | {"out": job.work / "run", "tolerance": USUAL_SHARE, **plan.changes}
 
 
 def gather(plan: Plan, run_dir: str | Path | None, evidence: str | Path | None) -> Run:

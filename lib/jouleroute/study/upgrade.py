@@ -109,6 +109,15 @@ def contender(entry: Record) -> Any:
     return {"cut": depth and int(depth[1])} | entry
 
 
+def table(name: str, stored: pd.DataFrame) -> pd.DataFrame:
+    """Return a stored table without what an earlier rule for recommending added to it."""
+    if name == "duels":
+        return stored[stored.question != "recommended"].reset_index(drop=True)
+    if name == "rivals":
+        return stored.drop(columns=["as_good", "recommended"], errors="ignore")
+    return stored
+
+
 def superseded(run: Stored) -> set[str]:
     """Return the names of the stored tables that today's code would make differently."""
     names = set(misranked(run))
@@ -215,8 +224,7 @@ def _with_choices(run: Stored, name: str, content: Any) -> Any:
 
 
 def _with_contenders(run: Stored, content: Any) -> Any:
-    content = {"shapes": {}, "measurement": "rivals", "choice": None} | content
-    content.setdefault("int8_as_exported", False)
+    content = {"shapes": {}, "measurement": "rivals"} | content
     if "controls" in content:
         content |= {"measurement": "frontier", "contenders": _first_contenders(run)}
     elif "contenders" not in content and run.holds("results/rivals.json"):

@@ -38,4 +38,4 @@ class UpToDateRun(Run):
         function = by_name().get(name)
         if function and (not self.holds(f"results/{name}.csv") or name in upgrade.superseded(self)):
             return parse_csv(to_csv(function(self)))
-        return super().table(name)
+        return upgrade.table(name, super().table(name))

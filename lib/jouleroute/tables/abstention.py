@@ -37,7 +37,9 @@ def abstention(run: Run) -> pd.DataFrame:
     """Each of `MAX_ERRORS` that labelled rows certify, and what it gives on the reported rows."""
     curves, rows = run.table("abstention_curves"), []
     for key, outputs, readable in _outputs(run, "certify") if run.facts("task")["labelled"] else ():
-        kept = kept_for_errors(len(outputs.ids))
+        kept = kept_for_errors(outputs.labels)
+        if not kept.any():
+            continue
         bound, curve = (
             ErrorBound.count(outputs.take(kept), readable[kept]),
             curves[curves.key == key],

@@ -73,11 +73,6 @@ def of_notebook(run: Run) -> Results:
     )
 
 
-def marked(run: Run, step: str) -> list[str]:
-    """The keys that `rivals` marks as `as_good` or as `recommended`."""
-    return (run.facts("frontier")["choice"] or {}).get(step, [])
-
-
 def rivals(run: Run) -> pd.DataFrame:
     """Every contender on the reported rows, and against the router."""
     results, rows = of_notebook(run), []
@@ -94,8 +89,7 @@ def rivals(run: Run) -> pd.DataFrame:
         for quantity in results.costs:
             row |= costs.mean_and_std(quantity, windows[windows.workload == key][quantity])
         rows.append(row | compared)
-    table = pd.DataFrame(rows)
-    return table.assign(**{s: table.key.isin(marked(run, s)) for s in ("as_good", "recommended")})
+    return pd.DataFrame(rows)
 
 
 def questions(run: Run) -> list[tuple[str, str, str]]:
@@ -106,8 +100,7 @@ def questions(run: Run) -> list[tuple[str, str, str]]:
     forms = [one for one in everyone.values() if one.base == ours]
     # A lower precision that is not certified runs at full depth, and so is no router to compare.
     fast = next((one for one in forms[::-1] if one.certified), forms[0])
-    pairs = [("recommended", [*marked(run, "recommended"), "router"][0], "router")]
-    pairs += [("training", "router", "untrained")]
+    pairs = [("training", "router", "untrained")]
     pairs += [
         ("best of each", fast.key, one.key)
         for one in everyone.values()

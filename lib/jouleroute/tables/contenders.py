@@ -13,7 +13,7 @@ from jouleroute.exits.gates import FULL_DEPTH, Exits, Gate, replay
 from jouleroute.exits.selection import Certificate
 from jouleroute.study import upgrade
 from jouleroute.study.run import Run
-from jouleroute.tables.exits import class_guard, distilled
+from jouleroute.tables.exits import class_guard, distilled, on_labels
 
 # With exits; word counts and then one model; one head and no gate; word counts alone.
 Kind = Literal["exit", "cascade", "fixed", "lexical"]
@@ -97,33 +97,44 @@ def counted_against_run(run: Run, outputs: str) -> Certificate:
     """The top head of `outputs` against the run's reference: its full depth, or the teacher."""
     ours, theirs = run.outputs("certify"), run.outputs(f"{outputs}.certify")
     reference = ours.labels if distilled(run) else ours.prediction[0, :, -1]
-    changed = theirs.prediction[:1, :, -1] != reference
-    return Certificate.of([FULL_DEPTH], changed, reference, class_guard(run))
+    answers = theirs.prediction[:1, :, -1]
+    labels = ours.labels if on_labels(run) else None
+    return Certificate.of([FULL_DEPTH], answers, reference, class_guard(run), labels)
 
 
 def per_class(run: Run) -> pd.DataFrame:
     """Each contender on each class that it gave or should have given, its worst classes first."""
-    classes, parts = np.array(run.facts("task")["classes"]), []
-    for key, contender in of(run).items():
-        exits = answered(run, contender)
-        labels, answers = exits.outputs.labels, exits.prediction[0]
-        present = np.union1d(labels, answers)
-        precision, recall, f1, rows = precision_recall_fscore_support(
-            labels, answers, labels=present, zero_division=np.nan
-        )
-        scores = {"rows": rows.astype(int), "precision": precision, "recall": recall, "f1": f1}
-        part = pd.DataFrame({"key": key, "label": classes[present], **scores})
-        parts.append(part.sort_values("f1", kind="stable"))
-    return pd.concat(parts, ignore_index=True)
+    return _for_each(run, by_class)
 
 
 def confusions(run: Run) -> pd.DataFrame:
     """Each contender's commonest mistakes: `rows` texts of `label` were given `predicted`."""
-    classes, rows = run.facts("task")["classes"], []
-    for key, contender in of(run).items():
-        exits = answered(run, contender)
-        pairs = np.stack([exits.outputs.labels, exits.prediction[0]], 1)[~exits.correct[0]]
-        mistakes, counts = np.unique(pairs, axis=0, return_counts=True)
-        for index in np.argsort(-counts, kind="stable")[:CONFUSIONS]:
-            rows.append((key, *(classes[one] for one in mistakes[index]), counts[index]))
-    return pd.DataFrame(rows, columns=["key", "label", "predicted", "rows"])
+    return _for_each(run, mistakes)
+
+
+def _for_each(run: Run, table: Callable[[Run, np.ndarray], pd.DataFrame]) -> pd.DataFrame:
+    parts = {key: table(run, answered(run, one).prediction[0]) for key, one in of(run).items()}
+    return pd.concat(parts, names=["key"]).reset_index(0).reset_index(drop=True)
+
+
+def by_class(run: Run, answers: np.ndarray) -> pd.DataFrame:
+    """The precision and recall of these answers to the reported rows, the worst classes first."""
+    classes = np.array(run.facts("task")["classes"])
+    labels = run.outputs("report").labels
+    present = np.union1d(labels, answers)
+    precision, recall, f1, rows = precision_recall_fscore_support(
+        labels, answers, labels=present, zero_division=np.nan
+    )
+    scores = {"rows": rows.astype(int), "precision": precision, "recall": recall, "f1": f1}
+    return pd.DataFrame({"label": classes[present], **scores}).sort_values("f1", kind="stable")
+
+
+def mistakes(run: Run, answers: np.ndarray) -> pd.DataFrame:
+    """The commonest mistakes among these answers to the reported rows."""
+    classes = np.array(run.facts("task")["classes"])
+    labels = run.outputs("report").labels
+    pairs = np.stack([labels, answers], 1)[answers != labels]
+    kinds, counts = np.unique(pairs, axis=0, return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[:CONFUSIONS]
+    label, predicted = classes[kinds[commonest]].T
+    return pd.DataFrame({"label": label, "predicted": predicted, "rows": counts[commonest]})

@@ -135,9 +135,9 @@ def estimated_saving(run: Run, quantity: str) -> float:
 
 
 def live_thresholds(run: Run) -> dict[str, float]:
-    """By workload, the thresholds at which the saved router itself is, or was, measured."""
+    """By workload, the thresholds at which the saved router itself is to be measured."""
     then = Run(run.folder, run.measured_with)
-    certified = certificate(then, grid="measured_grid").threshold(then.settings.tolerance)
+    certified = certificate(then, grid="measured_grid").threshold(*then.promise)
     taus = [] if then.settings.curve_only else reported_thresholds(then)
     reported = {point_name(tau): tau for tau in taus}
     return {FULL: FULL_DEPTH.threshold, **reported, CERTIFIED: float(certified)}
@@ -149,7 +149,8 @@ def timed_points(run: Run) -> dict[str, tuple[str, float]]:
     A new tolerance or grid on stored evidence may certify another τ than the one that was timed.
     The timed one then goes by its number, and the new one appears only if it too was timed.
     """
-    timed = {name: (name, tau) for name, tau in live_thresholds(run).items()}
+    held = {window["workload"] for window in run.measurement("live")["captures"][0]["windows"]}
+    timed = {name: (name, tau) for name, tau in live_thresholds(run).items() if name in held}
     then, now = timed.pop(CERTIFIED), run.table("certified").threshold[0]
     if np.isclose(then[1], now, rtol=1e-9, atol=0):
         return timed | {CERTIFIED: then}

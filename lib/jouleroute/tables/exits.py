@@ -38,6 +38,12 @@ def class_guard(run: Run) -> ClassGuard | None:
     return ClassGuard(len(classes), selection.positions(run.settings.protect, classes))
 
 
+def on_labels(run: Run) -> bool:
+    """Whether certificates count the accuracy that is lost, beside the answers that change."""
+    promises = (run.promise, run.measured_promise)
+    return run.facts("task")["labelled"] and any(promise.max_loss for promise in promises)
+
+
 def gate(run: Run, threshold: float) -> Gate:
     """The gate of notebook 02's router, at this τ."""
     return Gate("entropy", float(threshold), shape=run.facts("heads")["shape"])
@@ -90,7 +96,8 @@ def certificate(run: Run, seed: int = 0, grid: str = "grid") -> Certificate:
     if thresholds[:1] != [0] or thresholds != sorted(set(thresholds)):
         raise JouleRouteError("The grid of thresholds has to start at 0, and rise from there.")
     reference, shape = outputs.labels if distilled(run) else None, run.facts("heads")["shape"]
-    return Certificate.count(outputs, "entropy", thresholds, reference, class_guard(run), shape)
+    terms = (class_guard(run), shape, on_labels(run))
+    return Certificate.count(outputs, "entropy", thresholds, reference, *terms)
 
 
 def baseline(run: Run) -> pd.DataFrame:
@@ -118,17 +125,19 @@ def curve(run: Run) -> pd.DataFrame:
 
 
 def certified(run: Run) -> pd.DataFrame:
-    outputs, tolerance, rows = run.outputs("report"), run.settings.tolerance, []
+    outputs = run.outputs("report")
+    promise = run.promise
+    rows = []
     for index, seed in enumerate(outputs.seeds):
         counts = certificate(run, index)
-        threshold = counts.threshold(tolerance)
+        threshold = counts.threshold(*promise)
         rows.append(
             {
                 "seed": seed,
                 "threshold": threshold,
                 "certifying_rows": counts.rows,
-                "rows_needed": selection.rows_needed(tolerance),
-                "allowed": selection.allowed_disagreements(counts.rows, tolerance),
+                "rows_needed": selection.rows_needed(promise.least),
+                "allowed": selection.allowed_disagreements(counts.rows, promise.least),
                 "differed": counts.disagreements[counts.thresholds.index(threshold)],
                 "full_accuracy": outputs.correct[index, :, -1].mean(),
                 **summary(replay(outputs, gate(run, threshold)), index),

@@ -9,17 +9,22 @@ import pandas as pd
 from jouleroute.exits import selection, stats
 from jouleroute.exits.gates import Exits, Gate, replay
 from jouleroute.exits.outputs import Outputs
-from jouleroute.exits.selection import Certificate, no_looser
+from jouleroute.exits.selection import Certificate, Promise, no_looser
 from jouleroute.study.run import Run
 from jouleroute.tables import costs
-from jouleroute.tables.exits import class_count, class_guard, distilled, scored, summary
+from jouleroute.tables.exits import class_count, class_guard, distilled, on_labels, scored, summary
 
 ROUTERS = ("best", "narrow", "router", "untrained", "cascade", "narrow-cascade")
 
 
 def tolerance(run: Run) -> float:
     """The winner's tolerance. On stored evidence it stays the one that the winner was chosen at."""
-    return run.settings.best_tolerance or run.measured_with.tolerance
+    return run.settings.best_tolerance or run.measured_promise.least
+
+
+def promise_of(run: Run, router: str) -> Promise:
+    """The promise under which a router was saved."""
+    return Promise(tolerance(run)) if router == "best" else run.measured_promise
 
 
 def within_budget(run: Run, outputs: Outputs, kind: str, thresholds: Sequence[float]) -> float:
@@ -36,14 +41,16 @@ def counted(
     thresholds = selection.grid(gate.kind, class_count(run), len(outputs.layers))
     full_depth = reference.prediction[0, :, -1] if reference else None
     expected = outputs.labels if distilled(run) else full_depth
-    return Certificate.count(outputs, gate.kind, thresholds, expected, class_guard(run), gate.shape)
+    terms = (class_guard(run), gate.shape, on_labels(run))
+    return Certificate.count(outputs, gate.kind, thresholds, expected, *terms)
 
 
 def usable(
-    run: Run, kind: str, counts: dict[str, Certificate], name: str, share: float
+    run: Run, kind: str, counts: dict[str, Certificate], name: str, promise: Promise
 ) -> list[float]:
     """One arithmetic's certified thresholds. As in an export, none is looser than float32's."""
-    passing, limit = counts[name].passing(share), counts["float32"].threshold(share)
+    passing = counts[name].passing(*promise)
+    limit = counts["float32"].threshold(*promise)
     exits_early = limit != counts["float32"].thresholds[0]
     return no_looser(kind, passing, limit) if class_guard(run) and exits_early else passing
 
@@ -100,22 +107,23 @@ def certified(run: Run, router: str) -> pd.DataFrame:
     gate, held, rows = gate_of(run, router), certificates(run, router), []
     kind, budgeted = gate.kind, router in ("best", "narrow") and not gate.shape
     full = run.outputs(f"{router}.float32.report").correct[..., -1]
-    saved_at = tolerance(run) if router == "best" else run.measured_with.tolerance
+    promises = {run.promise, run.measured_promise}
+    promises |= {promise_of(run, "best")} if run.holds("outputs/best.*") else set()
     for name, counts in held.items():
         certify, report = (run.outputs(f"{router}.{name}.{s}") for s in ("certify", "report"))
-        for share in sorted({run.settings.tolerance, run.measured_with.tolerance, tolerance(run)}):
-            passing = usable(run, kind, held, name, share)
+        for promise in sorted(promises, key=lambda one: (one.least, str(one))):
+            passing = usable(run, kind, held, name, promise)
             options = passing or counts.thresholds[:1]
             threshold = within_budget(run, certify, kind, options) if budgeted else options[-1]
             exits = replay(report, gate.at(threshold))
             rows.append(
-                {"router": router, "arithmetic": name, "tolerance": share, "kind": kind}
+                {"router": router, "arithmetic": name, "tolerance": promise.least, "kind": kind}
                 | {"threshold": threshold, "certified": bool(passing)}
                 | {"differed": counts.disagreements[counts.thresholds.index(threshold)]}
                 | {"certifying_rows": counts.rows, **scored(exits.correct)}
                 | {"layers": exits.layer.mean(), "full_accuracy": full.mean()}
                 | paired_change(exits.correct, full)
-                | {"saved": share == saved_at}
+                | {"saved": promise == promise_of(run, router)}
             )
     return pd.DataFrame(rows)
 

@@ -272,7 +272,7 @@ def _promises(one: Result) -> Iterator[tuple[str, float, int, int]]:
         split: ~np.isin(np.arange(len(outputs.ids)), one.facts["unreadable"][split])
         for split, outputs in (("certify", certify), ("report", report))
     }
-    kept = kept_for_errors(len(certify.ids))
+    kept = kept_for_errors(certify.labels)
     bound = ErrorBound.count(certify.take(kept), readable["certify"][kept])
     found = ErrorBound.count(report, readable["report"])
     for max_error in MAX_ERRORS:

@@ -14,7 +14,7 @@ from jouleroute.study import manifest, upgrade
 from jouleroute.study.run import Run
 from jouleroute.study.stages import NOTEBOOKS, identity
 from jouleroute.study.tidy import difference, parse_csv, to_csv
-from jouleroute.tables import exits, frontier
+from jouleroute.tables import deploy, exits, frontier
 
 # What is stated, where, and what the evidence gives for it.
 Statement = tuple[str, Any, Any]
@@ -22,7 +22,7 @@ Statement = tuple[str, Any, Any]
 
 def contradictions(run: Run) -> Iterator[str]:
     try:
-        for what, stated, found in (*_settings_and_facts(run), *_routers(run)):
+        for what, stated, found in (*_settings_and_facts(run), *_routers(run), *_shipped(run)):
             if stated != found:
                 yield f"{what} is {stated!s:.80}, and the evidence gives {found!s:.80}"
     except JouleRouteError as error:
@@ -59,6 +59,20 @@ def _routers(run: Run) -> Iterator[Statement]:
             yield "the shape in router/router.json", stored.gate.shape, exits.gate(run, 0).shape
             counts = stored.guarantee and stored.guarantee.certificates["float32"]
             yield f"the certificate in {name}/router.json", counts, exits.certificate(run)
+
+
+def _shipped(run: Run) -> Iterator[Statement]:
+    if not run.done("06b"):
+        return
+    option = deploy.shipped_option(run)
+    allowed = [one[:3] for one in deploy.Choice(run).shippable(run.measured_promise)]
+    yield "whether the shipped option keeps the promise", True, option[:3] in allowed
+    folder = run.folder / deploy.FOLDER
+    if folder.exists():  # evidence under another promise leaves it out
+        stored = saved.read_export(folder) if saved.is_export(folder) else saved.read(folder)
+        yield "the threshold in deploy/", stored.gate.threshold, option.gate.threshold
+        promised = stored.guarantee and stored.guarantee.promise
+        yield "the promise in deploy/", promised, run.measured_promise
 
 
 def _expected(run: Run) -> dict[str, tuple[list[str], Any]]:

@@ -10,9 +10,12 @@ import numpy as np
 
 from jouleroute.data.splitting import groups_of, held_out, links, split
 from jouleroute.data.task import Rows, Task
+from jouleroute.data.unlabelled import with_unlabelled
 from jouleroute.errors import JouleRouteError
+from jouleroute.files import content_hash
 from jouleroute.text import identity
-from jouleroute.userdata import limits, usable
+from jouleroute.userdata import incoming, limits, usable
+from jouleroute.userdata.columns import Wanted
 from jouleroute.userdata.labels import match_model, own_classes
 from jouleroute.userdata.table import listed
 from jouleroute.userdata.usable import Usable
@@ -24,7 +27,7 @@ USEFUL = 200  # independent rows; fewer leave about 30 to certify on
 SET_ASIDE = {
     "rows_above_header": "above the header",
     "rows_without_text": "without a text",
-    "rows_without_label": "without a label",
+    "unlabelled_set_aside": "unlabelled and related to a held-out row, or not needed",
     "rows_also_in_test": "related to the test data",
     "copies_set_aside": "related to a held-out row",
 }
@@ -37,10 +40,12 @@ def as_task(
     shares: Sequence[float] = SHARES,
     seed: int = 0,
     trained_on: Container[str] = (),
+    more: Rows | None = None,
 ) -> Task:
     """Split the data as docs/splits.md describes. Any test data in `read` becomes `report`.
 
-    No row is held out whose group has a link in `trained_on`.
+    No row is held out whose group has a link in `trained_on`. `more` holds unlabelled texts, which
+    count as the data's own rows with a blank label do.
     """
     _check_settings(shares, seed)
     rows, *tests = (one.rows(class_of) for one in read)
@@ -68,19 +73,44 @@ def as_task(
         "rows_also_in_test": also_in_test,
         "rare_classes": _rare_classes(splits, classes),
     }
+    if extra := [part for part in (read[0].unlabelled, more) if part]:
+        unlabelled = Rows.joined(extra)
+        splits = with_unlabelled(splits, unlabelled, seed, trained_on)
+        used = sum(map(len, splits.values())) - sum(map(len, parts))
+        notes |= {"unlabelled_rows": used, "unlabelled_set_aside": len(unlabelled) - used}
+        hashes["unlabelled"] = content_hash(unlabelled.texts)
     names = {role: notes.get(f"{role}_column") for role in ("text", "pair", "label", "group")}
     names["text"] = [names["text"]] if isinstance(names["text"], str) else names["text"]
     names["renamed"] = {label: classes[i] for label, i in class_of.items() if label != classes[i]}
     return Task(classes, splits, hashes, notes, columns=names if names["text"] else None)
 
 
-def preview(read: list[Usable], label_map: dict[str, str]) -> dict[str, Any]:
+def read_unlabelled(source: str, data: Usable, encoding: str | None) -> Rows:
+    """More texts for `data`, from lines or from a table with the same columns."""
+    named = {role: data.columns.get(f"{role}_column") for role in ("text", "pair", "group")}
+    named["text"] = [named["text"]] if isinstance(named["text"], str) else named["text"] or []
+    pairs = not isinstance(data.texts[0], str)
+    wanted = Wanted(label="none", pair=None if pairs else "none", remembered=named)
+    found = incoming.read(source, wanted, encoding)
+    if any(isinstance(text, str) == pairs for text in found.texts):
+        raise JouleRouteError(f"The data holds pairs of texts, and {source} does not.")
+    ids = data.counts["rows_read"] + np.arange(len(found.texts))
+    rows = Rows(ids, found.texts, None, found.groups)
+    rows = rows.take(row for row, text in enumerate(found.texts) if text and all(text))
+    if not len(rows):
+        raise JouleRouteError(f"{source} holds no texts.")
+    return rows
+
+
+def preview(
+    read: list[Usable], label_map: dict[str, str], more: Rows | None = None
+) -> dict[str, Any]:
     """How a run would read and split these rows. docs/own-data.md lists the keys."""
     labels = [label for one in read for label in one.labels or []]
     classes, class_of = classes_of(read, None if labels else [], label_map)
     counts = Counter(class_of[label] for label in labels)
     try:
-        task = as_task(read, classes, class_of)
+        task = as_task(read, classes, class_of, more=more)
         notes, splits = task.notes, {name: len(rows) for name, rows in task.splits.items()}
     except JouleRouteError as error:  # How it is read is worth seeing all the same.
         warnings.warn(f"A run would stop. {error}", stacklevel=1)
@@ -121,6 +151,8 @@ def describe(notes: Mapping[str, Any]) -> str:
         line += f" In the test data: {columns('test_')}."
     if "independent_rows" in notes:
         line += f" They count as {notes['independent_rows']:,} independent rows."
+    if notes.get("unlabelled_rows"):
+        line += f" {notes['unlabelled_rows']:,} unlabelled texts are used too."
     aside = [f"{notes[key]:,} {why}" for key, why in SET_ASIDE.items() if notes.get(key)]
     return f"{line} Set aside: {', '.join(aside)}." if aside else line
 

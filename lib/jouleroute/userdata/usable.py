@@ -33,6 +33,7 @@ class Usable:
     counts: dict[str, int]
     groups: list[str] | None = None
     encoding: str | None = None
+    unlabelled: Rows | None = None  # the rows that have a text and a blank label
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -113,6 +114,7 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
         positions["label"], labels = label_cells.read(table, found.label)
     with_text = [i for i, text in enumerate(texts) if text and all(text)]
     ids = [i for i in with_text if not labels or labels[i]]
+    blank = [i for i in with_text if labels and not labels[i]]
     if not ids:
         needed = "both a text and a label" if with_text else "a text. Check --text-column"
         raise JouleRouteError(f"No row has {needed}." if texts else "It has no rows.")
@@ -138,4 +140,5 @@ def _usable(table: Table, wanted: Wanted) -> Usable:
         },
         [cells["group"][i] for i in ids] if "group" in cells else None,
         table.encoding,
+        Rows(np.arange(len(texts)), texts, None, cells.get("group")).take(blank) if blank else None,
     )
