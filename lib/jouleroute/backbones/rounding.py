@@ -103,7 +103,8 @@ def _rounded(
     def with_scale_by_token(x: Value) -> Value:
         smoothed = x * (1 / smoothing)
         reach = x.graph("Max", x.graph("ReduceMax", smoothed, axes=[1]), least_reach)
-        levels = x.graph("QuantizeLinear", smoothed / reach, 1 / levels_above, zero)
+        scaled = smoothed * x.graph("Reciprocal", reach)  # twice as fast as dividing
+        levels = x.graph("QuantizeLinear", scaled, 1 / levels_above, zero)
         weights = (integers, 1.0, scales / levels_above, zero)
         return x.graph("MatMulIntegerToFloat", levels, *weights) * reach + bias
 

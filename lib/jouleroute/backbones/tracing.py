@@ -175,7 +175,16 @@ class Graph:
         self.model.opset_import.add(domain="com.microsoft", version=1)
         self.model.opset_import.add(domain="ai.onnx.ml", version=2)
         self.model.graph.name = "router"
-        self._scope, self._names = self.model.graph, map(str, count())
+        self._scope = self.model.graph  # where nodes go
+        self._matrices = self.model.graph
+        self._names = map(str, count())
+
+    def keep_weights_here(self) -> None:
+        """Store later matrices in the present branch, which is next to the products that use them.
+
+        ONNX Runtime holds a branch twice, so the large table of words should come before this.
+        """
+        self._matrices = self._scope
 
     def input(self, name: str, kind: Any, shape: Sequence[str | int]) -> Value:
         self.model.graph.input.append(_declared(name, kind, shape))
@@ -188,8 +197,7 @@ class Graph:
     def constant(self, content: Any, name: str | None = None) -> Value:
         array = np.asarray(content.detach().cpu() if isinstance(content, Tensor) else content)
         array, name = array.astype("f4") if array.dtype == "f8" else array, name or self._name()
-        # ONNX Runtime copies a branch for each `If` around it, so matrices stay outside them all.
-        scope = self.model.graph if array.ndim > 1 else self._scope
+        scope = self._matrices if array.ndim > 1 else self._scope
         scope.initializer.append(numpy_helper.from_array(array, name))
         return Value(self, name)
 
@@ -209,14 +217,15 @@ class Graph:
     ) -> list[Value]:
         """An `If`: only the first of two branches runs when `condition` holds, else the second."""
         results = self.several(len(kinds), "If", condition)
-        outer, node = self._scope, self._scope.node[-1]
+        outer, matrices = self._scope, self._matrices
+        node = outer.node[-1]
         for name, branch in zip(("then_branch", "else_branch"), branches, strict=True):
             self._scope = node.attribute.add(name=name, type=onnx.AttributeProto.GRAPH).g
             self._scope.name = self._name()
             for value, kind in zip(branch(), kinds, strict=True):
                 copy = self("Identity", value)  # a branch may not return its parent's value
                 self._scope.output.append(_declared(copy.name, kind, None))
-        self._scope = outer
+        self._scope, self._matrices = outer, matrices
         return results
 
     def _name(self) -> str:

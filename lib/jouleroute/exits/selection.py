@@ -183,7 +183,9 @@ class Certificate:
     disagreements: list[int]
     least_tolerances: list[float] | None = None
     protected: "dict[str, Certificate]" = field(default_factory=dict)
-    losses: Losses | None = None  # where some of the rows have labels
+    # For a maximum loss: the counts on the labelled rows, and with every change taken as a loss.
+    losses: Losses | None = None
+    worst_case: Losses | None = None
 
     @classmethod
     def count(
@@ -215,8 +217,10 @@ class Certificate:
         """`answers` is (gates, rows), and `reference` and `labels` are (rows,)."""
         changed = answers != reference
         thresholds = [gate.threshold for gate in gates]
-        losses = None if labels is None else Losses.of(answers, reference, labels)
-        counts = cls(len(reference), thresholds, changed.sum(1).tolist(), losses=losses)
+        counts = cls(len(reference), thresholds, changed.sum(1).tolist())
+        if labels is not None:
+            counts = replace(counts, losses=Losses.of(answers, reference, labels))
+            counts = replace(counts, worst_case=Losses.of(answers, reference, reference))
         if not guard:
             return counts
         protected = {
@@ -229,8 +233,8 @@ class Certificate:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Certificate":
         protected = {index: cls(**one) for index, one in stored.get("protected", {}).items()}
-        losses = Losses(**stored["losses"]) if stored.get("losses") else None
-        return replace(cls(**stored), protected=protected, losses=losses)
+        losses: Any = {k: Losses(**stored[k]) for k in ("losses", "worst_case") if stored.get(k)}
+        return replace(cls(**stored), protected=protected, **losses)
 
     def passing(self, tolerance: float | None, max_loss: float | None = None) -> list[float]:
         """The thresholds before the first that fails. With 95% confidence, all keep the promise.
@@ -256,11 +260,15 @@ class Certificate:
     def classes_kept(self, promise: Promise) -> np.ndarray:
         """For each threshold, whether the rules of thumb find no class that it gives up."""
         kept = np.ones(len(self.thresholds), bool)
-        if self.least_tolerances and (share := self.changes_allowed(promise)):
-            kept &= np.array(self.least_tolerances) <= share
-        if self.least_tolerances and (losses := self.deciding_losses(promise)):
+        if not self.least_tolerances:
+            return kept
+        least = np.array(self.least_tolerances)
+        losses = self.deciding_losses(promise) or self.worst_case
+        if promise.max_loss and losses:
             kept &= np.array(losses.least) <= promise.max_loss
-            kept &= np.array(self.least_tolerances) < 1  # or a head could leave without reading
+            kept &= least < 1  # or a head could leave without reading the text
+        if promise.tolerance or not losses:
+            kept &= least <= (promise.tolerance if losses else promise.least)
         return kept
 
     def deciding_losses(self, promise: Promise) -> Losses | None:

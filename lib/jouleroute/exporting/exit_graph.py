@@ -1,175 +1,32 @@
 """A whole router as one ONNX graph, which drops each row at its exit and stops when none is left.
 
-Each head's `If` holds all the layers above it, so a layer that no row reaches costs nothing.
+The layers from one exit to the next are a *stage*, in an `If` that runs only while rows are left.
+Those stand in a row, and not inside each other, because ONNX Runtime prepares a weight for its
+product in advance only if that product is at most one `If` away.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from jouleroute.backbones.encoder import Attention, Encoder
+from jouleroute.backbones.encoder import Encoder
 from jouleroute.backbones.loading import Model
 from jouleroute.backbones.tokenizing import kept_at_ends
 from jouleroute.backbones.tracing import Graph, Value
 from jouleroute.exits.gates import RULES, Gate
-from jouleroute.exporting.traced_texts import TracedTexts, sum_by_row, unpadded
+from jouleroute.exporting.traced_rows import CHANGING, TracedRows
+from jouleroute.exporting.traced_texts import TracedTexts
 from jouleroute.models.heads import Heads
 
-MOST_HEADS = 30  # protobuf reads 100 levels of nesting, and each `If` takes three
-# Softmax sums eight keys at a time. With a multiple of eight, more padding adds only zeros and a
-# row's sum keeps every bit. That matters in int8, where a last bit can change a rounding.
-KEYS_AT_ONCE = 8
-_HIDDEN = -1e9  # added to the score of a key that is out of sight
+ANSWER_TYPES = ("f4", "i8")
 
 
-@dataclass(frozen=True)
-class Slots:
-    """For one axis of attention, its positions and where each is in the packed matrix."""
-
-    positions: Value  # (slots,)
-    offsets: Value  # (rows, heads, slots) from the row's start, with qkv as (-1, head width)
-
-
-@dataclass(frozen=True)
-class TracedRows:
-    """The live rows: what `Chunk` and `Live` do in PyTorch, as ONNX operators.
-
-    Linear layers see only real tokens, and attention gathers them into rows.
-    """
-
-    graph: Graph
-    heads: int
-    width: int
-    max_tokens: int
-    lengths: Value  # (rows,)
-    starts: Value  # (rows,) each row's first token
-    row: Value  # (tokens,) each token's row
-    queries: Slots
-    keys: Slots
-    padding: Value  # (rows, 1, 1, keys) added to the scores
-    back: Value  # (tokens, heads) where in its row's (heads * queries) a token's result is
-    stride: Value  # heads * queries
-    unreadable: Value | None = None  # (rows, 1) true where the model knows none of the tokens
-    positions: Value | None = None  # (tokens,) only until the embeddings are made
-    types: Value | None = None
-    of_words: Value | None = None  # (rows, classes) head 0's logits, where later heads add them
-
-    @classmethod
-    def pack(
-        cls, texts: TracedTexts, heads: int, width: int, limit: int
-    ) -> tuple[Value, "TracedRows"]:
-        """The ids of the tokens that the model reads, and their rows."""
-        g = texts.ids.graph
-        real, lengths, starts, row, positions = unpadded(texts.read)
-        longest = g("ReduceMax", lengths, keepdims=0)
-        last = lengths.reshape(-1, 1, 1) - 1
-
-        def slots(count: Value, part: int) -> Slots:
-            steps = g("Range", 0, count, 1)  # a slot past the end repeats the last token
-            head = part * heads + np.arange(heads)[:, None]
-            return Slots(steps, g("Min", steps, last) * (3 * heads) + head)
-
-        queries = slots(longest, 0)
-        keys = slots((longest + (KEYS_AT_ONCE - 1)) / KEYS_AT_ONCE * KEYS_AT_ONCE, 1)
-        padding = g("Greater", keys.positions, last.reshape(-1, 1, 1, 1)).cast("f4") * _HIDDEN
-        back = positions.reshape(-1, 1) + longest * np.arange(heads)
-        layout = (lengths, starts, row, queries, keys, padding, back, longest * heads)
-        types = texts.types and g("GatherND", texts.types, real)
-        noted = (texts.unreadable, positions, types, texts.of_words)
-        return g("GatherND", texts.ids, real), cls(g, heads, width, limit, *layout, *noted)
-
-    def positions_past(self, padding: int, ids: Value) -> Value:
-        """RoBERTa's positions, which count from after the padding id and pass over it."""
-        g = self.graph
-        counts = g("Not", g("Equal", ids, padding)).cast("i8")
-        before = g("CumSum", counts, 0, exclusive=1)
-        return (before - before.take(self.starts.take(self.row)) + 1) * counts + padding
-
-    def keep(self, hidden: Value, staying: Value, kept: Value) -> tuple[Value, "TracedRows"]:
-        """Drop the rows that have left. `staying` is a mask of rows, and `kept` its indices."""
-        g = self.graph
-        tokens = g("NonZero", staying.take(self.row)).reshape(-1)
-        lengths = self.lengths.take(kept)
-        return hidden.take(tokens), replace(
-            self,
-            lengths=lengths,
-            starts=g("CumSum", lengths, 0, exclusive=1),
-            row=g("CumSum", staying.cast("i8"), 0, exclusive=1).take(self.row.take(tokens)),
-            queries=replace(self.queries, offsets=self.queries.offsets.take(kept)),
-            keys=replace(self.keys, offsets=self.keys.offsets.take(kept)),
-            padding=self.padding.take(kept),
-            back=self.back.take(tokens),
-            unreadable=self.unreadable and self.unreadable.take(kept),
-            positions=self.positions and self.positions.take(tokens),
-            types=self.types and self.types.take(tokens),
-            of_words=self.of_words and self.of_words.take(kept),
-        )
-
-    def pool(self, packed: Value, pooling: str) -> Value:
-        """(rows, ...) from (tokens, ...): each row's `first` token, `mean` or `unit` mean."""
-        if pooling == "first":
-            return packed.take(self.starts)
-        if pooling == "unit":
-            return self.graph("LpNormalization", self.pool(packed, "mean"))
-        total = sum_by_row(packed, self.lengths, self.starts, self.queries.positions)
-        return total / self.lengths.cast("f4").reshape(-1, 1)
-
-    def attend(self, qkv: Value, attention: Attention) -> Value:
-        g, size = self.graph, self.width // self.heads
-        # Gathering by head pads and transposes in one copy, to (rows, heads, slots, head width).
-        by_head, first = qkv.reshape(-1, size), (self.starts * (3 * self.heads)).reshape(-1, 1, 1)
-        keys = first + self.keys.offsets
-        query, key = by_head.take(first + self.queries.offsets), by_head.take(keys)
-        if attention.rotary:
-            query = self._rotated(query, self.queries, *attention.rotary)
-            key = self._rotated(key, self.keys, *attention.rotary)
-        scale = (size * (3 if attention.relative else 1)) ** -0.5
-        scores = g("FusedMatMul", query, key, transB=1, alpha=scale)
-        if attention.window is not None or attention.buckets:
-            scores = scores + self._by_distance(attention, query, key, scale)
-        weights = g("Softmax", scores + self.padding, axis=-1)
-        mixed = g("MatMul", weights, by_head.take(keys + self.heads)).reshape(-1, size)
-        return mixed.take((self.row * self.stride).reshape(-1, 1) + self.back).reshape(0, -1)
-
-    def _rotated(self, heads: Value, slots: Slots, cos: Tensor, sin: Tensor) -> Value:
-        g, half = self.graph, sin.shape[1] // 2
-        signed = torch.cat([-sin[:, :half], sin[:, half:]], dim=1)
-        swapped = g("Concat", *reversed(heads.chunk(2, -1)), axis=-1)
-        by_cos, by_sin = (g.constant(table).take(slots.positions) for table in (cos, signed))
-        return heads * by_cos + swapped * by_sin
-
-    def _by_distance(self, attention: Attention, query: Value, key: Value, scale: float) -> Value:
-        """What the distance between a query and a key adds to their score."""
-        g, reach = self.graph, self.max_tokens + KEYS_AT_ONCE
-        distances = torch.arange(-reach, reach + 1)
-        apart = self.keys.positions + reach - self.queries.positions.reshape(-1, 1)
-        if attention.window is not None:
-            return g.constant((distances.abs() > attention.window) * _HIDDEN).take(apart)
-        assert attention.buckets
-        buckets = attention.buckets(distances)
-        if attention.bias is not None:
-            return g.constant(attention.bias[buckets].T).take(apart, axis=1)
-        assert attention.relative
-        # Only the buckets that this batch can reach are multiplied.
-        bucket = g.constant(buckets).take(apart)
-        low, high = (g(f"Reduce{end}", bucket, keepdims=0) for end in ("Min", "Max"))
-        used = g("Range", low, high + 1, 1)
-        queries, keys = (
-            g.constant(table * scale).take(used, axis=2) for table in attention.relative
-        )
-        index = g("Expand", bucket - low, g("Concat", g("Shape", query, end=2), [1, 1], axis=0))
-        to_keys = g("GatherElements", g("MatMul", query, keys), index, axis=3)
-        by_key = g("Transpose", g("MatMul", key, queries), perm=[0, 1, 3, 2])
-        return to_keys + g("GatherElements", by_key, index, axis=2)
-
-
-def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
+def obstacle(model: Model, gate: Gate) -> str | None:
     """Why this router cannot be one graph, if it cannot."""
     if not isinstance(model.backbone, Encoder):
         kind = model.source.config["model_type"]
@@ -178,8 +35,6 @@ def obstacle(model: Model, heads: Heads, gate: Gate) -> str | None:
         return f"the rule of the gate {type(gate).__name__} is Python code"
     if not RULES[gate.kind].exports:
         return f"the rule of the gate {gate.kind} is Python code"
-    if len(heads.layers) > MOST_HEADS:
-        return f"it has {len(heads.layers)} heads, and a graph holds up to {MOST_HEADS}"
     return None
 
 
@@ -197,92 +52,165 @@ def trace(
 
     One that `abstains` has a confidence gate, and also says whether each row reached it.
     """
-    backbone: Any = model.backbone  # it is given values of the graph in place of tensors
+    backbone = model.backbone
     ids, mask = (graph.input(n, "i8", ["rows", "tokens"]) for n in ("input_ids", "attention_mask"))
     types = graph.input("token_type_ids", "i8", ["rows", "tokens"]) if pairs else None
     if "token_type_ids" not in backbone.tokenizer.model_input_names:
         types = None  # transformers would not pass them on
 
-    def climb(head: int, hidden: Value, rows: Any) -> tuple[Value, Any]:
-        """From the head before to this one. Below the first layer, `rows` are `TracedTexts`."""
-        for index in range(heads.layers[head - 1] if head else 0, heads.layers[head]):
+    texts = TracedTexts(ids, mask, mask, types)
+    if heads.reach:
+        texts = texts.cut(*kept_at_ends(backbone.tokenizer, backbone.max_tokens))
+    if heads.shares is not None or abstains:
+        texts = texts.noting_unreadable(backbone.meaningless)
+    tracer = Tracer(graph, backbone, heads, texts.count_words(heads.words) if heads.words else None)
+    rows: Any = texts if heads.mix is None else replace(texts, of_words=tracer.of_words)
+    if gate is None:
+        hidden = ids
+        for head in range(len(heads.layers)):
+            hidden, rows = tracer.climb(head, hidden, rows)
+            graph.output(tracer.logits(head, hidden, rows), f"head {head}", "f4", ["rows", classes])
+        return graph.model
+
+    threshold = graph.input("threshold", "f4", [])
+    graph.constant(float(gate.threshold), "threshold")  # its default
+    probabilities, layer = tracer.route(gate, threshold, Progress(ids, rows, [], None, []))
+    graph.output(probabilities, "probabilities", "f4", ["rows", classes])
+    graph.output(layer, "layer", "i8", ["rows"])
+    if abstains:
+        sure = graph("ReduceMax", probabilities, axes=[1]) >= threshold
+        answered = (sure & graph("Not", texts.unreadable)).reshape(-1)
+        graph.output(answered, "answered", bool, ["rows"])
+    return graph.model
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The rows that are still running, and every row's answer so far."""
+
+    hidden: Value
+    rows: Any  # `TracedTexts` below the first layer, and `TracedRows` from there on
+    past: list[Value]  # what the gate remembers of the head before
+    places: Any  # (running rows,) where each stands among all rows, once any may have left
+    answers: list[Value]  # the probabilities and the layer
+
+    def _changing(self) -> list[str]:
+        return [name for name in CHANGING if getattr(self.rows, name)]
+
+    def values(self) -> list[Value]:
+        """All that a stage changes, in a list, as an `If` returns it."""
+        of_rows = [getattr(self.rows, name) for name in self._changing()]
+        return [*self.answers, self.hidden, self.places, *self.past, *of_rows]
+
+    def types(self) -> list[Any]:
+        of_rows = [CHANGING[name] for name in self._changing()]
+        return [*ANSWER_TYPES, "f4", "i8", *["i8", "f4"][: len(self.past)], *of_rows]
+
+    def holding(self, values: list[Value]) -> "Progress":
+        """The reverse of `values`."""
+        probabilities, layer, hidden, places, *rest = values
+        past, of_rows = rest[: len(self.past)], rest[len(self.past) :]
+        rows = replace(self.rows, **dict(zip(self._changing(), of_rows)))
+        return Progress(hidden, rows, past, places, [probabilities, layer])
+
+
+@dataclass(frozen=True)
+class Tracer:
+    graph: Graph
+    backbone: Any  # it is given values of the graph in place of tensors
+    heads: Heads
+    of_words: Value | None  # head 0's logits for every row
+
+    def route(self, gate: Gate, threshold: Value, start: Progress) -> list[Value]:
+        """Every row's probabilities and layer."""
+        top = len(self.heads.layers) - 1
+        limits = gate.at(1).limits(top)
+        exits = [head for head in range(gate.earliest - 1, top) if limits[head]]
+        stages = [range(a + 1, b + 1) for a, b in zip([-1, *exits], [*exits, top])]
+        run = partial(self.stage, gate, threshold)
+
+        def through_layers(now: Progress, first: range, *later: range) -> list[Value]:
+            now = run(first, now)
+            for stage in later:
+                now = self.if_any_left(now, partial(run, stage), last=top in stage)
+            return now.answers
+
+        if not exits or self.heads.layers[exits[0]]:
+            return through_layers(start, *stages)
+        # Head 0 may answer every row, and one `If` then skips all the rest.
+        counted = run(stages[0], start)
+        any_left = self.graph("Size", counted.places).cast(bool)
+        go_on = partial(through_layers, counted, *stages[1:])
+        return self.graph.choose(any_left, ANSWER_TYPES, go_on, lambda: counted.answers)
+
+    def if_any_left(self, now: Progress, run: Any, last: bool) -> Progress:
+        any_left = self.graph("Size", now.places).cast(bool)
+        if last:
+            branches = (lambda: run(now).answers, lambda: now.answers)
+            return replace(now, answers=self.graph.choose(any_left, ANSWER_TYPES, *branches))
+        values = self.graph.choose(any_left, now.types(), lambda: run(now).values(), now.values)
+        return now.holding(values)
+
+    def stage(self, gate: Gate, threshold: Value, heads: range, now: Progress) -> Progress:
+        """Run up to the last of these heads, take its answers, and drop the rows that leave."""
+        graph, hidden, rows, past = self.graph, now.hidden, now.rows, now.past
+        top = len(self.heads.layers) - 1
+        for head in heads:
+            hidden, rows = self.climb(head, hidden, rows)
+            if gate.shape and head != heads[-1]:  # no row can leave here, and nothing is remembered
+                continue
+            logits = self.logits(head, hidden, rows)
+            probabilities = graph("Softmax", logits)
+            if head < top:
+                signals = TracedSignals(logits, probabilities, past)
+                own_threshold = threshold * gate.shape[head] if gate.shape else threshold
+                opens = RULES[gate.kind].opens(signals, own_threshold)
+                past = signals.for_next_head
+        layer = graph("Expand", self.heads.layers[head], graph("Shape", logits, end=1))
+        answers = [probabilities, layer]
+        if now.places:
+            slots = now.places.reshape(-1, 1)
+            answers = [graph("ScatterND", a, slots, b) for a, b in zip(now.answers, answers)]
+        if head == top:
+            return replace(now, answers=answers)
+        staying = graph("Not", opens)
+        kept = graph("NonZero", staying).reshape(-1)
+        hidden, rows = rows.keep(hidden, staying, kept)
+        places = now.places.take(kept) if now.places else kept
+        return Progress(hidden, rows, [value.take(kept) for value in past], places, answers)
+
+    def climb(self, head: int, hidden: Value, rows: Any) -> tuple[Value, Any]:
+        """Run the layers from the head before to this one."""
+        backbone, layers = self.backbone, self.heads.layers
+        for index in range(layers[head - 1] if head else 0, layers[head]):
             if index == 0:
-                packed, rows = TracedRows.pack(rows, backbone.heads, backbone.width, limit)
-                hidden = backbone.embed(packed, rows)
-                rows = replace(rows, positions=None, types=None)
+                sizes = (backbone.heads, backbone.width, backbone.max_tokens)
+                ids, rows = TracedRows.pack(rows, *sizes)
+                hidden = backbone.embed(ids, rows)
+                self.graph.keep_weights_here()
             hidden = backbone.block(index, hidden, rows)
         return hidden, rows
 
-    def own_logits(index: int, hidden: Value, rows: TracedRows) -> Value:
+    def logits(self, head: int, hidden: Value, rows: Any) -> Value:
+        heads = self.heads
+        index = head - bool(heads.words)
+        logits = self.of_words
+        if index >= 0:
+            logits = heads.mixed(index, self._own_logits(index, hidden, rows), rows.of_words)
+        assert logits
+        if heads.shares is None:
+            return logits
+        return self.graph("Where", rows.unreadable, np.log(heads.shares), logits)
+
+    def _own_logits(self, index: int, hidden: Value, rows: TracedRows) -> Value:
+        heads = self.heads
         if index == len(heads.weight):
-            return backbone.classify(rows.pool(hidden, backbone.summary))
+            return self.backbone.classify(rows.pool(hidden, self.backbone.summary))
         linear: Any = F.linear
         weight, bias = torch.tensor(heads.weight[index]), torch.tensor(heads.bias[index])
         if heads.pooling != "mean":
             return linear(rows.pool(hidden, heads.pooling), weight, bias)
         return rows.pool(linear(hidden, weight, bias), "mean")  # far fewer numbers to average
-
-    def logits_of(head: int, hidden: Value, rows: Any) -> Value:
-        logits, index = of_words, head - bool(heads.words)
-        if index >= 0:
-            logits = heads.mixed(index, own_logits(index, hidden, rows), rows.of_words)
-        assert logits
-        if heads.shares is None:
-            return logits
-        return graph("Where", rows.unreadable, np.log(heads.shares), logits)
-
-    def from_head(head: int, hidden: Value, rows: Any, past: list[Value]) -> list[Value]:
-        """The probabilities and the layer of every row that reaches this head."""
-        assert gate
-        (hidden, rows), top = climb(head, hidden, rows), head == len(heads.layers) - 1
-        if gate.shape and not (gate.shape[head] or top):  # no row can leave here
-            return from_head(head + 1, hidden, rows, past)
-        probabilities = graph("Softmax", logits := logits_of(head, hidden, rows))
-        layer = graph("Expand", heads.layers[head], graph("Shape", logits, end=1))
-        if top:
-            return [probabilities, layer]
-        signals = TracedSignals(logits, probabilities, past)
-        own_threshold = threshold * gate.shape[head] if gate.shape else threshold
-        opens = RULES[gate.kind].opens(signals, own_threshold)
-        past = signals.for_next_head
-        if head + 1 < gate.earliest:
-            return from_head(head + 1, hidden, rows, past)
-        staying = graph("Not", opens)
-        kept = graph("NonZero", staying).reshape(-1)
-
-        def go_on() -> list[Value]:
-            their_states, fewer = rows.keep(hidden, staying, kept)
-            later = from_head(head + 1, their_states, fewer, [value.take(kept) for value in past])
-            slots = kept.reshape(-1, 1)
-            return [graph("ScatterND", a, slots, b) for a, b in zip((probabilities, layer), later)]
-
-        some = graph("Size", kept).cast(bool)
-        return graph.choose(some, ("f4", "i8"), go_on, lambda: [probabilities, layer])
-
-    limit = backbone.max_tokens
-    rows: Any = TracedTexts(ids, mask, mask, types)
-    if heads.reach:
-        rows = rows.cut(*kept_at_ends(backbone.tokenizer, limit))
-    if heads.shares is not None or abstains:
-        rows = rows.noting_unreadable(backbone.meaningless)
-    of_words = rows.count_words(heads.words) if heads.words else None
-    rows = rows if heads.mix is None else replace(rows, of_words=of_words)
-    hidden = ids
-    if gate is None:
-        for head in range(len(heads.layers)):
-            hidden, rows = climb(head, hidden, rows)
-            graph.output(logits_of(head, hidden, rows), f"head {head}", "f4", ["rows", classes])
-        return graph.model
-    threshold = graph.input("threshold", "f4", [])
-    graph.constant(float(gate.threshold), "threshold")  # its default
-    probabilities, layer = from_head(0, hidden, rows, [])
-    graph.output(probabilities, "probabilities", "f4", ["rows", classes])
-    graph.output(layer, "layer", "i8", ["rows"])
-    if abstains:
-        sure = graph("ReduceMax", probabilities, axes=[1]) >= threshold
-        answered = (sure & graph("Not", rows.unreadable)).reshape(-1)
-        graph.output(answered, "answered", bool, ["rows"])
-    return graph.model
 
 
 class TracedSignals:

@@ -37,7 +37,9 @@ def fail_check(fault: str, remedy: str) -> NoReturn:
 
 
 def require_one_file(graph: Any, int8: bool) -> None:
-    if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > 0.99 * MOST_BYTES:
+    branches = [attribute.g for node in graph.graph.node for attribute in node.attribute]
+    tensors = (tensor for scope in (graph.graph, *branches) for tensor in scope.initializer)
+    if sum(len(tensor.raw_data) for tensor in tensors) > 0.99 * MOST_BYTES:
         advice = UNEXPORTED if int8 else "Export it with --precision int8"
         raise JouleRouteError(
             f"This model is too large for one ONNX file, which holds 2 GB. {advice}."

@@ -131,7 +131,7 @@ class Served:
             forms = forms[-1:]  # nobody would serve the slower one, and it would fill the memory
         for one in forms:
             if one.precision == "int8" or one.kind == "lexical":
-                if not (reason := exit_graph.obstacle(router.model, router.heads, router.gate)):
+                if not (reason := exit_graph.obstacle(router.model, router.gate)):
                     self._add_export(one, router)
                     continue
                 self.absent.append(f"No export is timed: {reason}.")

@@ -54,7 +54,7 @@ class Deployer:
         router = self.router(key)
         assert router.model and router.heads
         fast = router.model.backbone.tokenizer.is_fast
-        return fast and not exit_graph.obstacle(router.model, router.heads, router.gate)
+        return fast and not exit_graph.obstacle(router.model, router.gate)
 
     def int8(self, key: str) -> Model:
         """A contender's model, rounded with the help of the training texts."""
@@ -112,7 +112,8 @@ class Deployer:
         if saved.is_export(self.run.folder / FOLDER) and self.exportable(reference):
             export = partial(exports.build, plain, FULL_DEPTH, pairs=bool(plain.pairs))
             routers[WHOLE["float32"]] = export(False).router
-            routers[WHOLE["int8"]] = export(self.int8(reference)).router
+            if self._int8:
+                routers[WHOLE["int8"]] = export(self.int8(reference)).router
         rows = self.task.splits["report"]
         tokens = self.run.outputs("report").tokens
         alone = latencies(routers, workloads.mixed(rows, tokens, LATENCY_TEXTS).texts, seed=0)

@@ -154,6 +154,8 @@ class Timer:
         # A router needs a second batch to refill from, and on a GPU more to tokenise ahead.
         size = texts_in(2 if self.device == "cpu" else 8, tokens, chunk_tokens)
         rows = mixed(rows, tokens)
+        if self.effort < 1 and self.device == "cpu":  # a long pass would use up the time at once
+            size = min(size, max(len(rows), WARM_UP_TEXTS))
         # With no common factor, the rows fall into new batches when they come round again.
         while math.gcd(size, len(rows)) > 1:
             size -= 1

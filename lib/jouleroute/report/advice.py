@@ -158,7 +158,9 @@ class Advice:
     def warnings(self) -> list[str]:
         """Only what calls for an action."""
         said = [self.quote(message) for message in self.task.get("warnings", [])]
-        return [*said, *self._about_results(), *self._about_reading(), *measurement_flags(self.run)]
+        # Those checks are of `router/` in PyTorch, and do not bear on the shipped file's figures.
+        checks = measurement_flags(self.run) if self.row is None else []
+        return [*said, *self._about_results(), *self._about_reading(), *checks]
 
     def _about_results(self) -> Iterator[str]:
         run = self.run

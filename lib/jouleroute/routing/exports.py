@@ -46,7 +46,7 @@ def require_possible(
         refuse("it is an earlier release's TF-IDF. Run again for one that can be")
     from jouleroute.exporting import exit_graph  # it imports PyTorch
 
-    if reason := exit_graph.obstacle(engine.model, engine.heads, router.gate):
+    if reason := exit_graph.obstacle(engine.model, router.gate):
         refuse(reason)
     counted = router.guarantee and "float32" in router.guarantee.certificates
     if asked and not (has_texts or (counted and precision == "float32")):

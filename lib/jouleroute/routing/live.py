@@ -160,14 +160,14 @@ def engine_for(
     gate.require_heads(len(heads.layers))
     if outputs != classes:
         raise JouleRouteError(f"{classes} classes are named for {outputs} outputs.")
-    if _runs_as_graph(model, heads, gate):
+    if _runs_as_graph(model, gate):
         return Int8Engine(model, heads, gate, classes)
     return LiveEngine(model, heads, chunk_tokens)
 
 
 def scorer(model: Model, heads: Heads, classes: int) -> Callable[[Sequence[Text]], np.ndarray]:
     """From texts to logits as (rows, heads, classes). In int8 they are an export's, to the bit."""
-    if not _as_exported(model, heads) or not _runs_as_graph(model, heads, FULL_DEPTH):
+    if not _as_exported(model, heads) or not _runs_as_graph(model, FULL_DEPTH):
         return partial(uncached_logits, model.backbone, heads)
     session = open_session(_int8_graph(model, heads, None, classes), torch.get_num_threads())
 
@@ -253,12 +253,12 @@ def _exclusive(device: str) -> AbstractContextManager[Any]:
     return _MPS if device == "mps" else nullcontext()
 
 
-def _runs_as_graph(model: Model, heads: Heads, gate: Gate) -> bool:
+def _runs_as_graph(model: Model, gate: Gate) -> bool:
     if not model.arithmetic.startswith("int8"):
         return False
     from jouleroute.exporting import exit_graph  # onnx is slow to import
 
-    return not exit_graph.obstacle(model, heads, gate)
+    return not exit_graph.obstacle(model, gate)
 
 
 def _as_exported(model: Model, heads: Heads) -> bool:
