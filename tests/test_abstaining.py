@@ -71,7 +71,7 @@ def test_the_bound_holds_as_a_run_splits_its_rows_even_if_they_come_in_groups(co
             answered = 1 - drawn[counted // copies] >= THRESHOLDS[:, None]
             yield truth.get(ErrorBound.of(answered, wrong).threshold(0.05), 0)
 
-    errors = np.array([*true_errors(rows[kept_for_errors(len(rows))])])
+    errors = np.array([*true_errors(rows[kept_for_errors(np.zeros(len(rows)))])])
     assert (errors > 0.05).mean() <= 0.05 and (errors > 0.02).mean() > 0.3
     if copies > 1:  # taking every copy as a row of its own would not hold
         assert np.mean(np.array([*true_errors(np.arange(360 * copies))]) > 0.05) > 0.1
@@ -79,7 +79,8 @@ def test_the_bound_holds_as_a_run_splits_its_rows_even_if_they_come_in_groups(co
 
 def test_counting_by_routing_agrees_with_replaying_every_head(home):
     router, texts = Router.load(home / "router"), ["", *TEXTS[:150]]
-    sample = certifying.Sample(texts, texts, np.arange(-1, 150) % 3, [], 0)
+    labels = np.arange(-1, 150) % 3
+    sample = certifying.Sample(texts, texts, labels, [], 0, labels)
     found = extract(router.model, texts)
     outputs = heads.score([router.heads], found, Rows.numbered(texts, sample.labels))
     expected = ErrorBound.count(outputs, ~found.unreadable)

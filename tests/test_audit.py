@@ -124,7 +124,7 @@ def test_a_cut_model_is_never_counted_against_itself(router, tmp_path):
         for one, name in ((loaded, "again"), (exported, "served again")):
             result = one.audit(texts, tmp_path / name)
             assert result.differed == differed > 0.05 * len(texts) and result.verdict == "refuted"
-            assert result.against == "the run's model at full depth in float32"
+            assert result.against == "the reference model at full depth in float32"
             assert Router.load(tmp_path / name).audit(texts).differed == differed
     assert "Uncertified" in (tmp_path / "served again/README.md").read_text()
     with pytest.warns(UserWarning, match="not certified to match the run's model"):

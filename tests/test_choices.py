@@ -34,7 +34,8 @@ def test_an_edited_grid_and_schedule_give_the_router(heads_run, monkeypatch):
 def test_a_grid_edited_on_evidence_is_not_credited_with_the_timed_threshold(tmp_path, monkeypatch):
     timed = Run(FIRST / "published").table("certified").threshold[0]
     edit(monkeypatch, GRID, "[0, 0.0123]")
-    execute("02", evidence=FIRST / "published", run_dir=tmp_path)
+    for stage in ("02", "03"):
+        execute(stage, evidence=FIRST / "published", run_dir=tmp_path)
     run = Run(tmp_path)
     assert set(run.table("certified").threshold) == {0.0123}
     assert costs.live_thresholds(run)["certified"] == timed

@@ -10,6 +10,7 @@ from jouleroute import Run
 from jouleroute.files import BUNDLED
 from jouleroute.report import commands
 from jouleroute.report.commands import Commands
+from jouleroute.tables.verify import hashed_only
 from notebooks import composed
 
 REPORT = BUNDLED / "report/published"
@@ -68,9 +69,10 @@ def test_the_published_report_recomputes_its_own_tables(checkout, tiny_study, mo
         typed.run_all(beside_cells, lambda words: words * ("04" in words or "suite" in words)) == 2
     )
     for stored, again in (("published", "published-again"), ("suite", "suite-evidence")):
-        for name in (path.name for path in (BUNDLED / "data" / stored).glob("results/*.csv")):
+        tables = {path.stem for path in Path("data", stored).glob("results/*.csv")}
+        for name in tables - set(hashed_only(Run(f"data/{stored}"))):
             stored_table, recomputed = (
-                Path(folder, "results", name).read_bytes()
+                Path(folder, "results", f"{name}.csv").read_bytes()
                 for folder in (f"data/{stored}", f"runs/{again}")
             )
             assert stored_table == recomputed, name

@@ -101,6 +101,8 @@ def test_every_row_is_accounted_for():
         "rows_above_header": 0,
         "rows_without_text": 2,
         "rows_without_label": 1,
+        "unlabelled_rows": 1,
+        "unlabelled_set_aside": 0,
         "independent_rows": 174,
         "repeated_texts": 3,
         "copies_set_aside": 2,
@@ -111,8 +113,8 @@ def test_every_row_is_accounted_for():
     assert describe(task.notes) == (
         "Read 181 rows: text from column 'text', label from column 'label'. In the test data: "
         "text from column 'body', label from column 'label'. They count as 174 independent rows. "
-        "Set aside: 2 without a text, 1 without a label, 1 related to the test data, 2 related to "
-        "a held-out row."
+        "Unlabelled texts that are used too: 1. Set aside: 2 without a text, 1 related to the test "
+        "data, 2 related to a held-out row."
     )
     assert describe({"rows_read": 181}) == ""
     assert task.splits["report"].texts == [f"test {word(i)}" for i in range(4)]

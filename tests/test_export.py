@@ -366,7 +366,7 @@ def test_a_tokenizer_that_reads_its_marks_as_letters_does_so_exported(tmp_path, 
 def test_every_given_text_has_its_tokens_checked(router, tmp_path, monkeypatch):
     stray = Tokenizer.from_str(exporting.portable_tokenizer(router.model.backbone))
     stray.add_tokens(["zebra"])
-    monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: stray.to_str())
+    monkeypatch.setattr(exporting, "portable_tokenizer", lambda *_: stray.to_str())
     with pytest.raises(JouleRouteError, match="other tokens.*a zebra"):
         router.export(tmp_path, texts=[*TEXTS, "a zebra"])
 
@@ -438,7 +438,7 @@ def test_an_export_that_differs_from_its_router_is_not_kept(router, tmp_path, mo
     uncleaning = router.model.backbone.tokenizer.backend_tokenizer
     uncleaning.enable_truncation(router.model.backbone.max_tokens)
     text = uncleaning.to_str()
-    monkeypatch.setattr(exporting, "portable_tokenizer", lambda _: text)
+    monkeypatch.setattr(exporting, "portable_tokenizer", lambda *_: text)
     with pytest.raises(JouleRouteError, match="other tokens.*'Cafe.*Serve the router itself"):
         router.export(tmp_path / "x")
     assert not (tmp_path / "x").exists()
@@ -461,8 +461,8 @@ def test_what_cannot_be_exported_is_refused_by_name(home, router, tmp_path, monk
         router.export(tmp_path / "x")
 
 
-def test_the_deepest_router_that_is_allowed_can_be_read_back(router, tmp_path):
-    depth = exit_graph.MOST_HEADS
+def test_a_very_deep_router_can_be_read_back(router, tmp_path):
+    depth = 40  # protobuf would refuse this many branches inside each other
     spec = replace(router.model.source.spec, name=tiny.save(tmp_path / "m", "bert", depth=depth))
     arrays = {name: getattr(router.heads, name)[[0] * depth] for name in ("weight", "bias")}
     heads = replace(router.heads, layers=tuple(range(1, depth + 1)), **arrays)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from benchmarks import benchmark_record
+from jouleroute.exits.selection import Promise
 from jouleroute.report import claims, findings
 from jouleroute.report import display as show
 from jouleroute.report.verdicts import Estimate, Finding, above, below
@@ -63,6 +64,8 @@ def staged(facts=(), answers=(), measurements=(), unit="seconds", **tables):
     return SimpleNamespace(
         unit=unit,
         settings=Settings("t", tolerance=0.02),
+        promise=Promise(0.02),
+        measured_promise=Promise(max_loss=0.02),
         done=lambda stage: True,
         holds=lambda file: file.removeprefix("results/").removesuffix(".csv") in tables,
         table=lambda name: pd.DataFrame(tables[name]),
@@ -106,7 +109,7 @@ def compared(key, own):
     }
     errors = dict.fromkeys(kinds, (0, 50)) | {key: own.get("wrong", (0, 50))}
     cuts = {"cut-1": 1, "cut-2": 2}
-    facts = {"measurement": "rivals", "choice": {"recommended": ["full"]}}
+    facts = {"measurement": "rivals"}
     facts["contenders"] = [
         Contender(k, "One name", "any", kinds[k], outputs=k, cut=cuts.get(k)).to_json()
         for k in kinds
@@ -196,9 +199,13 @@ CASES = {
         NEGATIVE,
     ),
     "training_speeds_up": (partial(compared, "untrained"), SLOWER),
-    "recommended_is_as_good": (
-        partial(compared, "full"),
-        [{"wrong": rows} for rows in ((0, 55), (0, 100), (0, 70))],
+    "deploy_is_faster": (
+        partial(interval, "deploy", "speed_float32"),
+        [(1.1, 2), (0.5, 0.9), (0.9, 2)],
+    ),
+    "deploy_keeps_promise": (
+        partial(interval, "deploy", "change"),
+        [(-0.015, 0), (-0.05, -0.03), (-0.03, 0)],
     ),
     "our_code_is_faster": (partial(benchmarked, comparisons.REFERENCE), SLOWER),
     "fastest_beats_usual": (partial(benchmarked, "rival onnxruntime int8"), SLOWER),

@@ -136,10 +136,7 @@ def test_an_audit_scores_the_labels_and_shows_that_the_traffic_has_moved(folder,
     file = tiny.write_csv(tmp_path / "new.csv", [(*r[:3], x) for r, x in zip(rows, labels)], HEADER)
     assert main(["audit", str(folder), file]) == 0
     said, router = json.loads(capsys.readouterr().out), Router.load(folder)
-    assert (
-        said["holds"] is not False
-        and "says nothing of whether the answers are right" in said["meaning"]
-    )
+    assert said["holds"] is not False and "not whether the answers are right" in said["meaning"]
 
     names = {"Film": "cinema", "Billing": "BILLING"}
     scored = [(names.get(x, x), one.label) for x, one in zip(labels, router(joined(rows))) if x]

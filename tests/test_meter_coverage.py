@@ -22,7 +22,8 @@ from standins import World
 
 # Give names to the figure and the table that two cells show.
 KEEP = {"ax = scatter(": "ax = against_cost = scatter("}
-KEEP["show.table(\n    show.bold("] = "costs = show.table(\n    show.bold("
+TABLE = 'show.table(\n    {\n        "Contender": names[row.key],'
+KEEP[TABLE] = f"costs = {TABLE}"
 
 
 def dearer_deeper(world, index):
@@ -85,7 +86,7 @@ def test_the_benchmark_gives_no_joules_to_graphs_under_a_gpus_meter(heads_run, t
 def test_each_ratio_in_time_says_so(on_gpu):
     assert shown.router_against(on_gpu, "tfidf").unit == "seconds"
     assert shown.router_against(on_gpu, "full").unit == "net_joules"
-    cells = [row["Texts per joule"] for row in shown.shortlist(on_gpu, None)]
+    cells = [row["Texts per joule"] for row in shown.shortlist(on_gpu)]
     assert sum("in time, on the unmetered CPU" in cell for cell in cells) == 2
     lines = on_gpu.shown["costs"].data.splitlines()
     assert all(

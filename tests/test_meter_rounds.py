@@ -136,7 +136,7 @@ def test_a_comparison_gives_all_the_same_texts_and_none_a_batch_twice(
     monkeypatch.setattr(timing, "hardware", lambda device: {})
     rows, seen, saved = Rows.numbered(map(str, range(190))), {"a": [], "b": []}, {}
     run = stored(tmp_path)
-    run.settings = Settings("", measure_rows=190)
+    run.settings = Settings("", task="sst2", measure_rows=190)
     run.new_log, run.save_measurement = str, saved.__setitem__
     with World(tmp_path, None) as world:
 

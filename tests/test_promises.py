@@ -27,7 +27,7 @@ def test_a_stored_rival_is_no_longer_advised_nor_audited_against_itself(tmp_path
     folder = shutil.copytree(STORED / "v2/trained-run", tmp_path / "run")
     assert Run(folder).table("rivals").query("recommended").key.item() == "tfidf"
     page = " ".join(composed(Run(folder)).split())
-    assert "The verdict: use the trained router" in page
+    assert "This run made no deploy folder, so it describes" in page
     assert "router-recommended" not in advice.closing_words(Run(folder))
     verify(folder)
     stored = json.loads((folder / "router/router.json").read_text())

@@ -121,22 +121,15 @@ def test_the_quoted_figures_are_the_evidences(page, figures):
     assert [figure for figure in quoted if " ".join(figure.split()) not in text] == []
 
 
-def test_notebook_06_takes_another_gate_and_rule(tmp_path, monkeypatch):
+def test_notebook_06a_takes_another_gate(tmp_path, monkeypatch):
     edit(monkeypatch, '"patience"]', '"confidence"]')
-    edit(monkeypatch, "WORTH_CHANGING = 0.8", "WORTH_CHANGING = 0.1")
     variables = execute("06a", evidence=EVIDENCE, run_dir=tmp_path)
     assert set(variables["curves"].kind) == {"entropy", "agreement", "confidence"}
     assert "confidence" in set(variables["candidates"].kind)
-    variables = execute("06", evidence=EVIDENCE, run_dir=tmp_path)
-    # Unedited, the rule takes the narrow router, at 0.12 of the BERT router's arithmetic.
-    edited, published = (Run(folder).table("rivals") for folder in (tmp_path, EVIDENCE))
-    assert published.key[published.pop("recommended")].tolist() == ["narrow"]
-    assert edited.key[edited.pop("recommended")].tolist() == variables["chosen"] == ["router"]
-    assert edited.equals(published)
-    edited, published = (Run(folder) for folder in (tmp_path, EVIDENCE))
-    assert edited.table("frontier_tolerances").equals(published.table("frontier_tolerances"))
-    duels = [run.table("duels").query("question != 'recommended'") for run in (edited, published)]
-    assert len(duels[1]) > 10 and duels[0].to_csv(index=False) == duels[1].to_csv(index=False)
+    execute("06", evidence=EVIDENCE, run_dir=tmp_path)
+    edited, published = Run(tmp_path), UpToDateRun(EVIDENCE)
+    for name in ("rivals", "frontier_tolerances", "duels"):  # the routers stay as they were timed
+        assert edited.table(name).to_csv(index=False) == published.table(name).to_csv(index=False)
 
 
 def test_the_suites_evidence_verifies_and_is_small_clean_and_as_planned(tmp_path, monkeypatch):

@@ -5,13 +5,12 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from scipy.stats import chi2
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from jouleroute import Gate, JouleRouteError
-from jouleroute.exits import selection, stats
+from jouleroute.exits import selection
 from jouleroute.exits.selection import Certificate, ClassGuard
 from jouleroute.models import logistic
 
@@ -68,9 +67,9 @@ def counted(sizes, *changes, protect=()):
     changed = np.array(
         [rank < np.array(counts)[reference] for counts in ([0] * len(sizes), *changes)]
     )
-    return Certificate.of(
-        GATES[: len(changed)], changed, reference, ClassGuard(len(sizes), protect)
-    )
+    answers = (reference + changed) % len(sizes)
+    guard = ClassGuard(len(sizes), protect)
+    return Certificate.of(GATES[: len(changed)], answers, reference, guard)
 
 
 def test_a_threshold_that_passes_in_total_may_not_give_up_a_rare_class():
@@ -110,7 +109,7 @@ def test_a_protected_class_passes_the_binomial_test_on_its_own_rows():
 def test_a_protected_class_with_too_few_rows_keeps_full_depth_and_says_how_many(rows):
     counts = counted([3000, rows], [0, 0], protect=[1])
     assert counts.passing(0.02) == [] and counts.threshold(0.02) == 0
-    said = counts.shortfall(0.02, ["other", "fraud"])
+    said = counts.shortfall(selection.Promise(0.02), ["other", "fraud"])
     assert "149 independent rows of the class 'fraud'" in said and said.endswith(f"are {rows}")
 
 
@@ -118,22 +117,3 @@ def test_a_class_to_protect_is_found_by_name():
     assert selection.positions(["FRAUD", "a"], ["A", "a", "fraud"]) == [1, 2]
     with pytest.raises(JouleRouteError, match="no class 'frad'.*'fraud'"):
         selection.positions(["frad"], ["other", "fraud"])
-
-
-def test_mean_recall_stays_in_doubt_while_a_class_has_few_rows():
-    labels = np.repeat([0, 1], [995, 5])
-    poisson = chi2.ppf(0.975, 2) / 2  # the exact upper bound on a count of 0
-    assert stats.mean_recall_change(np.zeros(1000), labels) == pytest.approx(
-        (0, -poisson / 10, poisson / 10)
-    )
-    assert stats.mean_recall_change(-(labels == 1).astype(int), labels)[0] == -0.5
-
-
-@pytest.mark.parametrize("sizes", [[990, 10], [300, 300], [500, *[12] * 20]], ids=len)
-def test_the_interval_for_mean_recall_covers_the_truth(sizes):
-    random, labels = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
-    gain, loss = random.uniform(0, 0.03, len(sizes)), random.uniform(0, 0.15, len(sizes))
-    draws = random.random((600, len(labels)))
-    differences = (draws < gain[labels]).astype(int) - (draws > 1 - loss[labels])
-    _, low, high = np.array([stats.mean_recall_change(row, labels) for row in differences]).T
-    assert ((low <= (gain - loss).mean()) & ((gain - loss).mean() <= high)).mean() >= 0.95

@@ -174,7 +174,7 @@ def test_a_run_whose_rows_would_be_split_otherwise_has_to_start_again(base, tmp_
         execute("01", data=data, model=base, run_dir=folder, device="cpu")
         execute("02", run_dir=folder, seeds=[0])
     assert sum(Run(folder).facts("task")["rows"].values()) == 200
-    with pytest.raises(JouleRouteError, match="related rows as independent.*from notebook 01"):
+    with pytest.raises(JouleRouteError, match="other rules for related.*from notebook 01"):
         execute("02", run_dir=folder, seeds=[1])
     execute("01", run_dir=folder)
     held = [text.split()[0] for text in held_out(inputs.load_task(Run(folder).settings))]

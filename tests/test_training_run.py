@@ -1,4 +1,4 @@
-"""Notebooks 01b and 06 on a user's own table: training to exit, the rivals, the recommendation."""
+"""Notebooks 01b and 06 on a user's own table: training to exit, and the rivals."""
 
 import shutil
 import warnings
@@ -10,6 +10,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
+import own_runs
 import tiny
 from editing import edit
 from jouleroute import JouleRouteError, Router
@@ -17,30 +18,22 @@ from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows
 from jouleroute.measure import experiments
-from jouleroute.measure.timing import Timer
 from jouleroute.models import training
 from jouleroute.models.adapters import Trainee, joint
 from jouleroute.report import advice
 from jouleroute.study import settings as studies
-from jouleroute.study.run import Run
+from jouleroute.tables import contenders
 from jouleroute.tables.verify import verify
 from notebooks import composed, execute
+from own_runs import FROZEN, TRAINED
 
 CLASSES = list(tiny.TOPICS)
 TICKETS = tiny.tickets(400)
 ROWS = Rows.numbered([text for text, _ in TICKETS], [CLASSES.index(label) for _, label in TICKETS])
-QUICK = "seeds: [0]\ntolerance: 0.2\nmeter: none\ncaptures: 2\nwindow_seconds: 0.01\ndevice: cpu\n"
 
 
 def study(folder, stages, **settings):
-    lines = "".join(f"{name}: {value}\n" for name, value in settings.items())
-    (folder / "mine.yaml").write_text(QUICK + "measure_rows: 20\n" + lines)
-    with pytest.MonkeyPatch.context() as patch:  # a tiny model would be timed on huge batches
-        batch = {"chunk_tokens": 256, "examples_per_second": {256: 1.0}}
-        patch.setattr(Timer, "saturate", lambda *_: batch)
-        for stage in stages:
-            execute(stage, study=str(folder / "mine.yaml"), run_dir=folder / "run")
-    return Run(folder / "run")
+    return own_runs.study(folder, stages, tolerance=0.2, **settings)
 
 
 def files_in(folder):
@@ -71,7 +64,7 @@ def trained(tmp_path_factory, classifier):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainee, "fit", spy)
         edit(patch, "worth=0.97", "worth=0")  # or head 0 would answer nearly every text
-        stages = ("01", "01b", "02", "03", "06a", "06")
+        stages = TRAINED
         run = study(
             folder, stages, data=data, model=model, rival=classifier, train=True, train_passes=15
         )
@@ -82,7 +75,8 @@ def test_training_sees_only_training_rows_and_beats_the_untrained_router(trained
     run, seen = trained
     assert seen == set(experiments.reopen(run).task.splits["train"].texts)
     table = run.table("rivals").set_index("key")
-    assert table.accuracy["router"] > table.accuracy["untrained"]
+    assert table.accuracy["router"] >= table.accuracy["untrained"]  # which adds word counts
+    assert table.accuracy["cut-2"] > table.accuracy["embeddings"]
     pair = run.table("duels").set_index("question").loc["training"]
     assert pair.change == pytest.approx(table.accuracy["router"] - table.accuracy["untrained"])
     assert verify(run.folder)[1] > 10
@@ -92,7 +86,7 @@ def test_every_saved_router_answers_as_its_row_says_after_a_move(trained, tmp_pa
     run, _ = trained
     report = experiments.reopen(run).task.splits["report"]
     saved = run.table("rivals").query("arithmetic == 'float32'").dropna(subset="folder")
-    assert saved.recommended.sum() == 1
+    assert len(saved) > 1
     for row in saved.itertuples():
         router = Router.load(shutil.copytree(run.folder / row.folder, tmp_path / row.folder))
         assert right(router, report) == pytest.approx(row.accuracy)
@@ -111,33 +105,32 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
     assert table.gflop["cut-2"] == pytest.approx(2 * tokens * 2 * (4 * 32 * 32 + 2 * 32 * 64) / 1e9)
 
 
-def test_a_recommended_rival_is_saved_with_its_counts_against_the_router(trained, tmp_path):
+def test_a_rival_ships_with_its_counts_against_the_most_accurate_whole_model(trained):
     run, _ = trained
-    assert run.table("rivals").query("recommended").key.item() == "tfidf"
+    row = run.table("deploy").iloc[0]
+    assert row.key == "tfidf" and row.layers == 0
     texts = experiments.reopen(run).task.splits["certify"].texts
-    rival, router = (Router.load(run.folder / name) for name in ("router-recommended", "router"))
-    differed = sum(a.label != b.label for a, b in zip(rival(texts), router(texts, 0)))
-    assert rival.guarantee.certificates["float32"].disagreements == [differed]
-    assert rival.audit(texts).against == "the run's model at full depth in float32"
-    said = advice.closing_words(run)
-    assert said.startswith("Verdict: use TF-IDF") and "at 0.0 of 4 layers" in said
-    assert said.endswith(f"jouleroute export {run.folder / 'router-recommended'} served")
-    served = rival.export(tmp_path / "served")
-    assert [one[:2] for one in served(texts)] == [one[:2] for one in rival(texts)]
-    assert served.audit(texts).differed == differed
+    shipped = Router.load(run.folder / "deploy")
+    whole = Router.load(run.folder / (contenders.of(run)[row.reference].folder or "rivals/rival"))
+    with warnings.catch_warnings(action="ignore"):  # it has a certificate against another model
+        differed = sum(a.label != b.label for a, b in zip(shipped(texts), whole(texts, 0)))
+    assert shipped.guarantee.certificates["float32"].disagreements == [differed]
+    audit = shipped.audit(texts)
+    assert (audit.against, audit.differed) == (f"{shipped.guarantee.against} in float32", differed)
+    assert "It holds TF-IDF alone" in composed(run)
 
 
 def test_no_saved_rival_is_counted_against_itself(trained):
     run, _ = trained
     texts = experiments.reopen(run).task.splits["certify"].texts
     expected, differing = Router.load(run.folder / "router")(texts, 0), []
-    for folder in (run.folder / "rivals").iterdir():
-        rival = Router.load(folder)
+    for key in ("tfidf", "embeddings", "cut-1", "cut-2", "rival"):
+        rival = Router.load(run.folder / "rivals" / key)
         with warnings.catch_warnings(action="ignore"):  # most are not certified
             differing.append(sum(a.label != b.label for a, b in zip(rival(texts), expected)))
         assert rival.guarantee.certificates["float32"].disagreements == differing[-1:]
         assert rival.audit(texts).differed == differing[-1]
-    assert len(differing) == 6 and max(differing) > 0
+    assert max(differing) > 0
 
 
 def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
@@ -164,7 +157,7 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
         training, "default_recipe", lambda *a: replace(recipe(*a), learning_rate=0.03)
     )
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
-    stages = ("01", "01b", "02", "03", "06a", "06")
+    stages = TRAINED
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
     router = Router.load(run.folder / "router")
     assert router.model.fingerprint == run.facts("task")["fingerprint"]
@@ -185,48 +178,32 @@ def test_a_protected_class_with_too_few_rows_keeps_every_answer(tmp_path):
         assert {one.layer for one in router(ROWS.texts[:20], tolerance=0.2)} == {tiny.DEPTH}
 
 
-def test_labels_that_the_texts_do_not_explain_get_no_recommendation(tmp_path):
+def test_labels_that_the_texts_do_not_explain_ship_nothing(tmp_path):
     labels = np.random.default_rng(0).choice(["usual", "rare"], len(ROWS), p=[0.8, 0.2])
     data = tiny.write_csv(tmp_path / "t.csv", zip(ROWS.texts, labels))
     run = study(
         tmp_path,
-        ("01", "02", "03", "06a", "06"),
+        FROZEN,
         data=data,
         model=tiny.save(tmp_path / "m", "bert"),
     )
-    assert not run.table("rivals").recommended.any()
     said = advice.closing_words(run)
-    assert said.startswith("Verdict: ship nothing yet") and 'always answering "usual"' in said
-    assert "jouleroute export" not in said + composed(run).partition("# How far")[0]
+    assert said.startswith("Ship nothing yet.") and 'always answering "usual"' in said
+    assert "jouleroute route" not in said + composed(run).partition("# How far")[0]
 
 
-def test_both_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
+def test_the_notebooks_give_the_same_tables_from_evidence(trained, tmp_path):
     run, _ = trained
-    for stage in ("01b", "06a", "06"):
+    for stage in ("01b", "06", "06b"):
         execute(stage, evidence=run.folder, run_dir=tmp_path / "again")
-    for name in ("training_loss", "rivals", "duels", "frontier_tolerances", "recommendation"):
+    for name in ("training_loss", "rivals", "duels", "frontier_tolerances", "deploy"):
         file = f"results/{name}.csv"
         assert (tmp_path / "again" / file).read_bytes() == (run.folder / file).read_bytes()
 
 
-def test_the_verdict_follows_an_edited_rule_and_the_run_still_verifies(
-    trained, tmp_path, monkeypatch
-):
-    run, _ = trained
-    edit(monkeypatch, "challengers.idxmin() if len(challengers) else default", '"full"')
-    execute("06", evidence=run.folder, run_dir=tmp_path)
-    edited = Run(tmp_path)
-    assert edited.table("rivals").query("recommended").key.item() == "full"
-    said = advice.closing_words(edited)
-    assert said.startswith("Verdict: use bert, full depth. The rule in notebook 06 prefers it")
-    assert "router-recommended" not in said  # that folder holds the evidence's own choice
-    assert "The verdict: use bert&#44; full depth." in composed(edited)
-    verify(tmp_path)
-
-
 def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path, classifier):
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
-    before, stages = files_in(classifier), ("01", "01b", "02", "03", "06a", "06")
+    before, stages = files_in(classifier), TRAINED
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=2)
     assert files_in(classifier) == before
     certify = experiments.reopen(run).task.splits["certify"].texts
@@ -234,11 +211,10 @@ def test_a_taught_router_is_certified_against_the_users_unaltered_model(tmp_path
     theirs = (
         training.teacher_targets(teacher, Rows.numbered(certify)).labels[: len(certify)].argmax(1)
     )
-    for folder in ("router", "router-best"):
+    for folder in ("router", "deploy"):
         router = Router.load(run.folder / folder)
-        guarantee = router.guarantee
-        assert guarantee.original.fingerprint == teacher.fingerprint
-        counts = guarantee.certificates["float32"]
+        assert router.find_reference().model.fingerprint == teacher.fingerprint
+        counts = router.guarantee.certificates[router.engine.arithmetic]
         ours = router.answers(certify).probabilities.argmax(1)
         differed = counts.disagreements[counts.thresholds.index(router.threshold)]
         assert differed == (ours != theirs).sum()

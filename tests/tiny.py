@@ -137,15 +137,15 @@ def save(folder, kind, classes=None, **options):
     return str(folder)
 
 
-def save_trained(folder, classes, rows):
+def save_trained(folder, classes, rows, steps=25, rate=5e-3):
     """A BERT fine-tuned for a moment on (text, class index) rows, in the older .bin format."""
     model, encode = build("bert", classes), tokenizer("bert")
     batch = encode([text for text, _ in rows], padding=True, return_tensors="pt")
     labels, optimiser = (
         torch.tensor([label for _, label in rows]),
-        torch.optim.Adam(model.parameters(), 5e-3),
+        torch.optim.Adam(model.parameters(), rate),
     )
-    for _ in range(25):
+    for _ in range(steps):
         optimiser.zero_grad()
         model(batch.input_ids, batch.attention_mask, labels=labels).loss.backward()
         optimiser.step()

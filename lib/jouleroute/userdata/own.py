@@ -152,7 +152,7 @@ def describe(notes: Mapping[str, Any]) -> str:
     if "independent_rows" in notes:
         line += f" They count as {notes['independent_rows']:,} independent rows."
     if notes.get("unlabelled_rows"):
-        line += f" {notes['unlabelled_rows']:,} unlabelled texts are used too."
+        line += f" Unlabelled texts that are used too: {notes['unlabelled_rows']:,}."
     aside = [f"{notes[key]:,} {why}" for key, why in SET_ASIDE.items() if notes.get(key)]
     return f"{line} Set aside: {', '.join(aside)}." if aside else line
 
