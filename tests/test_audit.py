@@ -127,7 +127,7 @@ def test_a_cut_model_is_never_counted_against_itself(router, tmp_path):
             assert result.against == "the reference model at full depth in float32"
             assert Router.load(tmp_path / name).audit(texts).differed == differed
     assert "Uncertified" in (tmp_path / "served again/README.md").read_text()
-    with pytest.warns(UserWarning, match="not certified to match the run's model"):
+    with pytest.warns(UserWarning, match="not certified against the reference model"):
         loaded(texts[:1])
 
 

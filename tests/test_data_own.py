@@ -118,8 +118,9 @@ def test_every_row_is_accounted_for():
     )
     assert describe({"rows_read": 181}) == ""
     assert task.splits["report"].texts == [f"test {word(i)}" for i in range(4)]
+    assert task.splits.pop("teach").texts == ["lost"]
     assert [len(rows) for rows in task.splits.values()] == pytest.approx([121, 20, 30, 4], abs=12)
-    assert list(task.hashes) == ["data", "test_data"]
+    assert list(task.hashes) == ["data", "test_data", "unlabelled"]
     assert task.hashes["data"] != load(data.replace("a", "c")).hashes["data"]
 
 

@@ -31,7 +31,7 @@ def test_an_example_runs(name, encoder, heads_run, tmp_path, monkeypatch, no_ker
         "runs/curve": "data/published",
         "data/published": BUNDLED / "data/published",
         "steps=600": "steps=2",
-        "Classifier(tolerance": f"Classifier({encoder!r}, tolerance",
+        "Classifier(max_loss": f"Classifier({encoder!r}, max_loss",
         "run_study(data=": f"run_study(model={encoder!r}, only=['01', '02'], report=False, data=",
     }
     code, rows = EXAMPLES[name], tiny.tickets(200)

@@ -105,7 +105,7 @@ def test_rivals_get_the_same_steps_and_a_classifier_keeps_its_own_classes(traine
     assert table.gflop["cut-2"] == pytest.approx(2 * tokens * 2 * (4 * 32 * 32 + 2 * 32 * 64) / 1e9)
 
 
-def test_a_rival_ships_with_its_counts_against_the_most_accurate_whole_model(trained):
+def test_a_rival_ships_with_its_counts_against_the_most_accurate_whole_model(trained, tmp_path):
     run, _ = trained
     row = run.table("deploy").iloc[0]
     assert row.key == "tfidf" and row.layers == 0
@@ -118,6 +118,9 @@ def test_a_rival_ships_with_its_counts_against_the_most_accurate_whole_model(tra
     audit = shipped.audit(texts)
     assert (audit.against, audit.differed) == (f"{shipped.guarantee.against} in float32", differed)
     assert "It holds TF-IDF alone" in composed(run)
+    (kept,) = (run.folder / "exported").glob("deploy-*")
+    moved = Router.load(shutil.copytree(run.folder / "deploy", tmp_path / "served"))
+    assert moved.audit(texts, reference=Router.load(kept)).differed == differed > 0
 
 
 def test_no_saved_rival_is_counted_against_itself(trained):

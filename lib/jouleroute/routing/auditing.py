@@ -225,6 +225,8 @@ def choose_reference(
 ) -> tuple[AnyRouter, str]:
     """The router to compare with, and its name in the audit."""
     if given:
+        if given.guarantee and given.guarantee.other_router:  # it stands in for its own reference
+            given = given.find_reference() or given
         if sorted(given.classes) != sorted(router.classes) or given.engine.arithmetic != "float32":
             raise JouleRouteError(
                 "The reference must be in float32, and have this router's classes."

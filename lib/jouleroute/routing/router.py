@@ -361,8 +361,8 @@ class Router:
         elif self.home.reference:
             return self._load_related(self.home.reference)
         raise JouleRouteError(
-            "This model has no exits, so it is counted against the router of the run that it came "
-            "from, which cannot be found. Name that router with --reference."
+            "This model is counted against another, from the run that made it, which cannot be "
+            "found. Name that router with --reference."
         )
 
     def find_trained_on(self) -> TrainedOn | None:
