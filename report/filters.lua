@@ -31,9 +31,14 @@ local function label_cells(grid)
   return grid
 end
 
+-- A command that is split over two pages cannot be copied.
+local function unbroken(code)
+  return { typst("#block(breakable: false)["), code, typst("]") }
+end
+
 local function for_typst(document)
   -- The blocks only: the metadata's words include the names of files.
-  document.blocks = document.blocks:walk({ Div = tiles_as_grid, Str = literal })
+  document.blocks = document.blocks:walk({ CodeBlock = unbroken, Div = tiles_as_grid, Str = literal })
   return document
 end
 

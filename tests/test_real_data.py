@@ -194,7 +194,8 @@ def test_original_runs_on_its_real_data_with_tiny_models_in_place(
     for stage in applicable(PORTABLE):
         execute(stage, study="original", run_dir=folder, **swapped, **quick)
     run = Run(folder)
-    verdicts = {row["Claim"]: row["Verdict"] for row in claims.compare(run)}
+    compared = claims.of_energy_study(run) + claims.of_guarded_study(run)
+    verdicts = {row["Claim"]: row["Verdict"] for row in compared}
     assert verdicts["TF-IDF on BANKING77"] == "Agrees"
     assert verdicts["Energy saved there"] == "Not tested here: no meter"
     for claim in ("Qwen's full-depth head", "Layers saved at τ = 0.20"):

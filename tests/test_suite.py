@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from papermill.engines import papermill_engines
 from scipy.optimize import linprog
+from sklearn.metrics import recall_score
 
 import tiny
 from jouleroute import JouleRouteError, Router, Run, run_study
@@ -147,6 +148,18 @@ def test_the_gain_is_the_routers_accuracy_less_the_best_mixtures(tiny_suite):
 
 
 @pytest.mark.real
+def test_the_class_that_loses_most_is_the_one_by_scikit_learns_recall(tiny_suite):
+    run, job = tiny_suite
+    arrays, row = run.arrays(job.name), run.table("suite_costs").iloc[0]
+    ours, whole = (
+        recall_score(arrays["labels"], arrays[f"{key}.test"][0], average=None)
+        for key in ("router", "cut-2")
+    )
+    enough = np.bincount(arrays["labels"]) >= 20
+    assert row.worst_change == pytest.approx((ours - whole)[enough].min())
+
+
+@pytest.mark.real
 def test_what_is_scored_is_the_export_that_a_user_gets(tiny_suite, tmp_path):
     run, job = tiny_suite
     test, users = pd.read_csv(job.work / "test.csv"), Run(job.work / "run")
@@ -203,7 +216,6 @@ def test_with_a_meter_the_cost_is_in_joules_too(tiny_suite, tmp_path, monkeypatc
     watts = costs.gross_joules / costs.seconds
     assert watts["router"] - watts["tfidf"] == pytest.approx(9 - 2, rel=0.05)
     assert ("sick", "joules", "static") in variables["secondary"].index
-    assert set(variables["frontier"].cost) == {"seconds", "gross_joules"}
     verify(tmp_path / "suite")
 
 

@@ -16,7 +16,8 @@ def printed_in(page):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", text) if page.suffix == ".md" else []
     marked_up = re.findall(r'(?s)<pre\s+class="sourceCode sh[^"]*">(.*?)</pre>', text)
     blocks += [html.unescape(re.sub("<[^>]*>", "", block)) for block in marked_up]
-    return [line for block in blocks for line in block.splitlines() if line.strip()]
+    joined = "\n".join(blocks).replace("\\\n", " ")
+    return [line for line in joined.splitlines() if line.strip()]
 
 
 def run_all(lines, shorter=lambda arguments: arguments, active=False):

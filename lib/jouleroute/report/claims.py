@@ -23,13 +23,18 @@ def published() -> dict[str, Any]:
     return yaml.safe_load((BUNDLED / "data" / "claims.yaml").read_bytes())
 
 
-def compare(run: Run) -> list[dict[str, str]]:
-    """One row for each claim whose data set this run used."""
-    claims: list[Claim] = []
-    if run.settings.task == "sst2" and run.done("04"):
-        claims += _energy_study(run, published()["energy"])
-    if run.settings.intents == "banking77" and run.done("05"):
-        claims += _guarded_study(run, published()["guarded"])
+def of_energy_study(run: Run) -> list[dict[str, str]]:
+    """A row for each of its claims, if this run used its data set."""
+    tested = run.settings.task == "sst2" and run.done("04")
+    return _rows(_energy_study(run, published()["energy"])) if tested else []
+
+
+def of_guarded_study(run: Run) -> list[dict[str, str]]:
+    tested = run.settings.intents == "banking77" and run.done("05")
+    return _rows(_guarded_study(run, published()["guarded"])) if tested else []
+
+
+def _rows(claims: Iterator[Claim]) -> list[dict[str, str]]:
     return [dict(zip(("Claim", "Published", "This run", "Verdict"), claim)) for claim in claims]
 
 

@@ -38,6 +38,12 @@ class Commands:
     def path(self, inside: str = "") -> str:
         return shlex.quote(str(self.folder / inside))
 
+    def link(self, words: str, file: str) -> str:
+        """In Markdown, a file of the project. Only a report inside a checkout can link to it."""
+        if not self.in_checkout:
+            return f"{words} (`{file}`)"
+        return f"[{words}]({'../' * len(self.folder.parts)}{file})"
+
     def beside(self, purpose: str) -> str:
         """A folder for a new run."""
         return shlex.quote(f"{'runs' if self.in_checkout else '..'}/{self.name}-{purpose}")

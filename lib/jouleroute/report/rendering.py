@@ -112,12 +112,14 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
     templates.filters["title_of"] = lambda task: SOURCES[task].title
     table, shown = cache(run.table), exhibits(notebooks)
     unplaced = dict(shown)
+    cited: set[str] = set()
 
     def embed(label: str, caption: str | None = None) -> str:
-        """The figure or table, if this run has it. The appendix takes those that are left."""
+        """The figure or table, if this run has it. The appendix takes any others that are cited."""
         return unplaced.pop(label).markdown(caption) if label in unplaced else ""
 
     def see(*labels: str) -> str:
+        cited.update(labels)
         held = [f"@{label}" for label in labels if label in shown]
         return f" ({', '.join(held)})" if held else ""
 
@@ -139,7 +141,6 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         "see": see,
         "source": source,
         "cells": links.cells,
-        "estimated_saving": partial(costs.estimated_saving, run),
         "commands": commands,
         "name": partial(names.short, run),
         "backbone": names.backbone,
@@ -152,6 +153,7 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         "advise": lambda: Advice(run, display.text, links.mark),
         "majority": majority(run),
         "unplaced": unplaced,
+        "cited": cited,
         "slider": lambda: slider_data(run),
         "show": display,
         "findings": findings,

@@ -20,6 +20,7 @@ from jouleroute.tables.abstention import MAX_ERRORS
 
 TWIN, ONE_THRESHOLD = "twin", "one-threshold"  # the router entered again, and with no shape
 RECERTIFIED = "recertified"  # after a key: the same file at the threshold that int8 itself passes
+FEWEST_OF_A_CLASS = 20
 UNCUT_RIVALS = ("tfidf", "embeddings")
 RIVALS = {"static": ("lexical", "fixed"), "cascades": ("lexical", "fixed", "cascade")}  # by kind
 # What each secondary measure changes in the planned one.
@@ -188,19 +189,32 @@ def suite_contenders(run: Run) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def suite_frontier(run: Run) -> pd.DataFrame:
-    """The test accuracy of the rivals' policy, at each `share` of the whole backbone's cost."""
+def suite_costs(run: Run) -> pd.DataFrame:
+    """By task, the router against the whole model, and TF-IDF before that model, over the seeds.
+
+    `worst_class` loses the most recall, among classes with enough test rows to say.
+    """
     rows = []
+    exports = run.table("suite_contenders").groupby(["task", "key"]).mean(numeric_only=True)
     for task, seeds in results(run).items():
-        for cost, against in product(["seconds", "gross_joules"][: 1 + _metered(seeds)], RIVALS):
-            priced = [(one, one.costs(cost), one.correct["test"].mean()) for one in seeds]
-            for share in np.arange(1, 61) / 50:
-                accuracy = [
-                    (one.policy(against, costs, share * costs[one.whole]) * right).sum()
-                    for one, costs, right in priced
-                ]
-                rows.append((task, cost, against, share, np.mean(accuracy)))
-    return pd.DataFrame(rows, columns=["task", "cost", "against", "share", "accuracy"])
+        first = seeds[0]
+        keys = ("router", first.whole, f"cascade-{first.facts['depth']}")
+        router, whole, cascade = (exports.loc[task, key] for key in keys)
+        right = pd.concat([one.correct["test"].astype(int) for one in seeds])
+        labels = np.tile(first.arrays["labels"], len(seeds))
+        recall = (right["router"] - right[first.whole]).groupby(labels).mean()
+        recall = recall[np.bincount(first.arrays["labels"])[recall.index] >= FEWEST_OF_A_CLASS]
+        rows.append(
+            {"task": task, "accuracy": router.accuracy}
+            | {"change": router.accuracy - whole.accuracy}
+            | {"change_macro_f1": router.macro_f1 - whole.macro_f1}
+            | {"time_saved": 1 - router.seconds / whole.seconds}
+            | {"time_saved_by_cascade": 1 - cascade.seconds / whole.seconds}
+            | {"latency_p95": router.latency_p95, "whole_latency_p95": whole.latency_p95}
+            | {"worst_class": first.facts["classes"][recall.idxmin()]}
+            | {"worst_change": recall.min()}
+        )
+    return pd.DataFrame(rows)
 
 
 def suite_runs(run: Run) -> pd.DataFrame:
