@@ -14,7 +14,7 @@ from jouleroute.tables.verify import hashed_only
 from notebooks import composed
 
 REPORT = BUNDLED / "report/published"
-QUICK = "-p seeds [0] -p captures 1 -p window_seconds 0.01 -p meter none -p train_passes 2"
+QUICK = "-p seeds [0] -p captures 1 -p window_seconds 0.01 -p meter none"
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def checkout(tmp_path, monkeypatch, no_kernels):
     return tmp_path
 
 
-def test_the_readme_and_the_report_take_a_file_from_a_run_to_an_audited_export(checkout, capsys):
+def test_the_readme_and_the_report_take_a_file_from_a_run_to_its_answers(checkout, capsys):
     """Only the model is swapped for a tiny one. The run's own report then says what to type."""
     model, seen = tiny.save(checkout / "model", "bert", depth=2), []
 
@@ -34,18 +34,18 @@ def test_the_readme_and_the_report_take_a_file_from_a_run_to_an_audited_export(c
         if arguments == ["run"] or arguments in seen:
             return None
         seen.append(arguments)
-        quick = ["--model", model, "--no-report", "--tolerance", "0.2", *QUICK.split()]
+        quick = ["--model", model, "--no-report", *QUICK.split()]
         return arguments + quick * (arguments[0] == "run")
 
     trying = typed.printed_in(REPORT / "index.html")[:4]
     assert "--data" in trying[-1] and typed.run_all(trying, shorter) == 2
-    assert typed.run_all(typed.printed_in(BUNDLED / "README.md"), shorter) >= 3
-    assert Path("answers.csv").exists() and Path("served/model.onnx").exists()
+    assert typed.run_all(typed.printed_in(BUNDLED / "README.md"), shorter) == 1
+    assert Path("answers.csv").exists() and Path("runs/intents/deploy/model.onnx").exists()
 
-    run = Run("runs/sentiment")
+    run = Run("runs/intents")
     Path("own.md").write_text(composed(run))
     lines = typed.printed_in(Path("own.md"))
-    assert "jouleroute verify runs/sentiment" in lines
+    assert "jouleroute verify runs/intents" in lines
     only = {"run": ["--only", "01,02", "--no-report"]}
     lines = [line for line in lines if "split_seed" not in line and "compare" not in line]
     assert typed.run_all(lines, lambda words: words + only.get(words[0], [])) >= 2

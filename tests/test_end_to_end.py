@@ -59,9 +59,9 @@ def finished(tiny_study, tmp_path_factory, needs_quarto):
 
 def test_the_report_says_what_the_run_found(finished):
     run, text = Run(finished), prose(finished)
-    saved = run.table("intervals").query("point == 'certified'").layers_saved.item()
+    saved = 1 - run.table("certified").layers[0] / tiny.DEPTH
     for sentence in (
-        f"a saving of {saved:.1%}",
+        f"which skips {saved:.1%} of them",
         "No energy was measured",
         "no policy can pass at all",
     ):

@@ -1,8 +1,11 @@
 """The published reference run: it verifies, and the README and the docs quote it correctly."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 import browser
@@ -15,7 +18,6 @@ from jouleroute.report.comparisons import steps
 from jouleroute.study.suite import departures
 from jouleroute.study.suite_tasks import SOURCES
 from jouleroute.tables import UpToDateRun, comparisons, contenders
-from jouleroute.tables.exits import majority
 from jouleroute.tables.verify import verify
 from notebooks import execute
 
@@ -33,7 +35,7 @@ def suite_gains(run):
 
 
 def suite_rows(_):
-    """Each task's line in the README."""
+    """Each task's line in docs/suite.md."""
     for task, rows in Run(SUITE).table("suite").groupby("task"):
         gains = (show.with_interval(row, "delta", show.points) for row in rows.itertuples())
         cells = (f"{gain}, {verdict}" for gain, verdict in zip(gains, rows.verdict))
@@ -54,13 +56,18 @@ def suite_results(_):
     yield f"{'A' if refuted else 'No'} certificate or error bound was refuted"
 
 
-def headline_figures(run):
-    found, saved = findings.of(run), run.table("certified").iloc[0]
-    for name in ("saves_time", "saved_router_loses"):
-        yield str(found[name].figure)
-    yield f"skips {show.percent(1 - saved.layers / 12)}"
-    yield f"from {show.percent(saved.full_accuracy)} to {show.percent(saved.accuracy)}"
-    yield f"commoner class scores {show.percent(majority(run))}"
+def headline_figures(_):
+    """The README's two sentences, whose claim must be true of the evidence too."""
+    costs = UpToDateRun(SUITE).table("suite_costs")
+    large = costs.query("time_saved > 0.5")
+    assert (large.time_saved_by_cascade > large.time_saved / 2).all()
+    for shares in (costs.time_saved, large.time_saved_by_cascade):
+        yield f"from {show.percent(shares.min(), 0)} to {show.percent(shares.max(), 0)}"
+    yield f"lost under {np.ceil(-100 * costs.change.min()):g} point"
+
+
+def speed_figures(run):
+    found = findings.of(run)
     speeds = comparisons.speed(run).set_index("key")
     ours = [f"{key} int8" for key in ("router", "narrow", "narrow-cut-6", "narrow-cut-3")]
     for key in ("full onnxruntime int8", "rival onnxruntime int8", *ours):
@@ -68,12 +75,6 @@ def headline_figures(run):
         yield f"| {show.percent(row.accuracy)} | {1000 / row.texts_per_second:.1f} |"
     yield from (str(found[name].figure) for name in ("fastest_beats_usual", "fastest_beats_best"))
     yield from (str(steps(run)[change].speed) for change in ("width", "exits"))
-    verdicts, trained = run.table("banking77_guard"), run.table("intents_trained").iloc[0]
-    yield f"for {(~verdicts.passed).sum()} of {len(verdicts)} seeds"
-    yield (
-        f"{'passed' if trained.passed else 'failed'} it, at {show.percent(trained.accuracy)} "
-        f"with {show.percent(trained.blocks_skipped, 0)} of its layers skipped"
-    )
 
 
 def gate_figures(run):
@@ -109,9 +110,10 @@ def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
 @pytest.mark.parametrize(
     ("page", "figures"),
     [
-        ("README.md", suite_rows),
+        ("docs/suite.md", suite_rows),
         ("docs/suite.md", suite_results),
         ("README.md", headline_figures),
+        ("docs/performance.md", speed_figures),
         ("docs/performance.md", gate_figures),
         ("docs/performance.md", serving_figures),
     ],
@@ -133,7 +135,7 @@ def test_notebook_06a_takes_another_gate(tmp_path, monkeypatch):
 
 
 def test_the_suites_evidence_verifies_and_is_small_clean_and_as_planned(tmp_path, monkeypatch):
-    assert verify(SUITE)[1] == 6
+    assert verify(SUITE)[1] == 5
     assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 30e6
     monkeypatch.chdir(tmp_path)
     variables = execute("07")  # as under `./run lab`
@@ -168,13 +170,14 @@ def page():
 
 def test_the_report_is_of_this_evidence_leads_with_the_suite_and_needs_no_network(page):
     page.get(REPORT.as_uri())
-    browser.resize(page, 1300, 900)
+    browser.resize(page, 1366, 768)
     text = page.find_element("tag name", "main").text.replace("\xa0", " ")
     assert Run(EVIDENCE).manifest["commit"][:10] in text and not browser.network_requests(page)
     assert all(" ".join(figure.split()) in text for figure in suite_gains(Run(SUITE)))
-    for selector in ("#fig-suite img", "main a[href$='#sec-try']"):
-        box = page.find_element("css selector", selector).rect
-        assert box["y"] + box["height"] <= 900
+    advice = page.find_element("css selector", "main a[href$='#sec-try']").rect
+    assert advice["y"] + advice["height"] <= 768
+    for file in ("README.md", "docs/suite.md"):
+        assert page.find_elements("css selector", f"main a[href='../../{file}']")
 
 
 def test_one_click_reaches_the_cell_that_shows_a_number_and_one_more_comes_back(page):
@@ -197,6 +200,37 @@ def test_one_click_reaches_the_cell_that_shows_a_number_and_one_more_comes_back(
     assert figure in cell.text and "./run --evidence data/published" in cell.text
     cell.find_element("css selector", "a.back").click()
     WebDriverWait(page, 10).until(lambda _: page.current_url == REPORT.as_uri())
+
+
+@pytest.mark.parametrize("width", [320, 390])
+def test_on_a_phone_a_tap_on_a_number_lands_on_its_cell(width, page):
+    page.get(REPORT.as_uri())
+    browser.resize(page, width, 700)
+    links = "[...new Set([...document.querySelectorAll('a.traced')].map(a => a.href))]"
+    for address in page.execute_script(f"return {links}")[:4]:
+        page.get(REPORT.as_uri())
+        page.execute_script(f"[...document.links].find(a => a.href == '{address}').click()")
+        landed = (
+            "return document.readyState == 'complete' && document.querySelector('.cell:target')"
+        )
+        cell = WebDriverWait(page, 10).until(lambda _, landed=landed: page.execute_script(landed))
+        top = page.execute_script("return arguments[0].getBoundingClientRect().top", cell)
+        assert 0 <= top < 100, address
+
+
+def test_a_notebooks_command_can_be_copied(page):
+    page.get(REPORT.with_name("notebooks.html").as_uri())
+    page.execute_script("navigator.clipboard.writeText = async text => { window.copied = text }")
+    page.execute_script("document.querySelector('#tbl-headline button.copy').click()")
+    copied = page.execute_script("return window.copied")
+    assert copied == "./run --evidence data/published --out runs/published-again"
+
+
+def test_at_full_depth_the_sliders_show_no_signed_zero(page):
+    page.get(REPORT.as_uri())
+    page.find_element("id", "route-tau").send_keys(Keys.HOME)
+    shown = page.find_element("id", "route").text
+    assert "Full depth" in shown and not re.search(r"[-−+]0(\.0+)?[% ]", shown)
 
 
 @pytest.mark.parametrize("name", ["index.html", "notebooks.html"])
