@@ -200,7 +200,7 @@ def test_own_data_from_a_dataframe_keeps_labels_as_text_and_texts_out(
     assert all(label in text for label in LABELS)
     letters = pdf.replace(" ", "").replace("U+9000U+6B3E", "退款")  # where no font has them
     assert all(label.replace(" ", "") in letters for label in LABELS)
-    assert "Ship deploy." in text and "1 with no text" in text and "used too: 1." in text
+    assert "Ship the folder deploy." in text and "1 with no text" in text and "used too: 1." in text
     assert "with the text from “Text”" in text
     assert not re.search(r"SST|BANKING|DistilBERT|\bnan\b|ublished", text) and not run.done("05")
     with open(folder / "results/by_class.csv", newline="") as file:

@@ -70,7 +70,7 @@ class Advice:
                 f'The model {score}, and always answering "{self.commonest}" scores {usual}. '
                 "It is not shown to do better. Check the columns and the labels, or add rows."
             )
-        folder = self.quote(place / self.folder)
+        folder = self.quote(place / self.folder) if place.parts else f"the folder {self.folder}"
         if self.row is None:
             first = f"This run made no deploy folder, so it describes {folder}."
             return first, f"It {score}. {self.certificate()}"
