@@ -39,7 +39,7 @@ def test_a_stored_rival_is_no_longer_advised_nor_audited_against_itself(tmp_path
     assert rival.audit(texts).differed == differed > 0
 
 
-@pytest.mark.parametrize(("version", "manifest"), [("v1", 1), ("v2", 2), ("v3", 2)])
+@pytest.mark.parametrize(("version", "manifest"), [("v1", 1), ("v2", 2), ("v3", 2), ("v4", 2)])
 def test_a_stored_run_verifies_renders_and_routes_as_it_did(
     version, manifest, tmp_path, needs_quarto, capsys, no_kernels
 ):
@@ -49,7 +49,8 @@ def test_a_stored_run_verifies_renders_and_routes_as_it_did(
     # Quarto is slow, and sees only what is composed, so it gets the oldest run alone.
     oldest = version == "v1"
     page = rendering.render(folder).read_text() if oldest else traced(Run(folder), tmp_path)[0]
-    assert f"{Run(folder).table('certified').accuracy[0]:.1%}" in page
+    described = Run(folder).table("deploy" if version == "v4" else "certified")
+    assert f"{described.accuracy[0]:.1%}" in page
     verify(folder)
     capsys.readouterr()
     main(
@@ -65,9 +66,20 @@ def test_a_stored_run_verifies_renders_and_routes_as_it_did(
     assert now == decisions_of(version)
 
 
-def test_a_stored_export_routes_as_its_router_did():
-    now = [decision._asdict() for decision in Router.load(STORED / "v2/export")(TEXTS)]
-    assert now == decisions_of("v2")
+@pytest.mark.parametrize(
+    ("version", "folder", "name"),
+    [("v2", "export", "decisions"), ("v4", "run/deploy", "deployed")],
+)
+def test_a_stored_export_routes_as_it_did(version, folder, name):
+    now = [decision._asdict() for decision in Router.load(STORED / version / folder)(TEXTS)]
+    assert now == decisions_of(version, name)
+
+
+def test_a_stored_export_in_calibrated_int8_keeps_its_answers_and_its_promise():
+    served = Router.load(STORED / "v4/export")
+    then = [(line["label"], line["layer"]) for line in decisions_of("v4", "exported")]
+    assert [one[:2] for one in served(TEXTS)] == then
+    assert served.guarantee.summary(served.gate, "int8-calibrated")["max_loss"] == 0.03
 
 
 def test_a_stored_export_still_abstains():
