@@ -147,9 +147,9 @@ def test_frozen_embeddings_score_as_scikit_learn_does_on_them(trained):
     assert run.table("rivals").set_index("key").accuracy["embeddings"] >= min(theirs) > 0.5
 
 
-def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
-    tmp_path, classifier, monkeypatch
-):
+def mislead(monkeypatch):
+    """Have training learn the opposite of what the teacher says."""
+
     def misled(teacher, rows):
         return Rows.numbered(rows.texts, -lessons(teacher, rows).labels[: len(rows)])
 
@@ -159,6 +159,12 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
     monkeypatch.setattr(
         training, "default_recipe", lambda *a: replace(recipe(*a), learning_rate=0.03)
     )
+
+
+def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
+    tmp_path, classifier, monkeypatch
+):
+    mislead(monkeypatch)
     data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
     stages = TRAINED
     run = study(tmp_path, stages, data=data, model=classifier, train=True, train_passes=3)
@@ -167,6 +173,21 @@ def test_training_that_leaves_nothing_certified_gives_the_untrained_router(
     assert router.audit(ROWS.texts).differed < 0.2 * len(ROWS) and router.threshold > 0
     assert "the router is on your model as it came" in advice.closing_words(run)
     verify(run.folder)
+
+
+def test_a_drift_that_only_the_certifying_rows_show_ships_the_users_own_model(
+    tmp_path, classifier, monkeypatch
+):
+    mislead(monkeypatch)
+    monkeypatch.setattr("jouleroute.fitting.steps.has_drifted", lambda *_: False)
+    data = tiny.write_csv(tmp_path / "t.csv", [[text] for text in ROWS.texts], ["text"])
+    given = {"data": data, "model": classifier, "train": True, "train_passes": 3}
+    assert (
+        "It is not certified" in advice.Advice(study(tmp_path, TRAINED[:3], **given)).certificate()
+    )
+    run = study(tmp_path, TRAINED[3:], **given)
+    assert run.table("deploy").key[0] not in ("router", "cascade")
+    assert Router.load(run.folder / "deploy").audit(ROWS.texts).differed < 0.2 * len(ROWS)
 
 
 def test_a_protected_class_with_too_few_rows_keeps_every_answer(tmp_path):

@@ -18,7 +18,7 @@ from jouleroute.backbones.sources import ModelSpec
 from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
 from jouleroute.exits.gates import FULL_DEPTH, Gate, replay
 from jouleroute.exits.outputs import Outputs
-from jouleroute.exits.selection import Certificate, ClassGuard, Promise
+from jouleroute.exits.selection import Certificate, ClassGuard, Promise, allowed_disagreements
 from jouleroute.fitting.experiment import Experiment
 from jouleroute.fitting.readable import require_readable
 from jouleroute.fitting.shaping import fit_words, shape_gate, teach
@@ -63,6 +63,13 @@ def fit_design(work: Experiment, promise: Promise) -> Design:
         heads, words = teach(work, heads, words)
     shaped = shape_gate(work, heads, words, recipe.shaping, promise)
     return Design(shaped.heads, replace(FULL_DEPTH, shape=shaped.shape), accuracy, shaped.layers)
+
+
+def has_drifted(work: Experiment, heads: Heads, promise: Promise) -> bool:
+    """Whether the tuning rows say that a trained model is too unlike its teacher to certify."""
+    changed = 1 - work.score([heads], "tune").correct[0, :, -1].mean()
+    rows = len(work.task.splits["certify"])
+    return changed * rows > allowed_disagreements(rows, promise.least)
 
 
 def certified_router(

@@ -99,6 +99,8 @@ class Advice:
 
     def certificate(self) -> str:
         """The promise that it keeps or, if it is the reference, why nothing cheaper does."""
+        if self.row is None and not (self.is_reference or self.counts.passing(*self.promise)):
+            return f"It is not certified for {self.promise}. Run notebook 06b for one that is."
         if not self.is_reference:
             link = "from" if self.promise.tolerance else "against"
             said = f"With 95% confidence {self.promise.in_words()} {link} {self._whole()}."
@@ -179,7 +181,7 @@ class Advice:
             )
         if run.settings.train and not exits.trained(run):
             yield (
-                "The trained model could not be certified against yours, so the router is on your "
+                "The trained model was too unlike yours to certify, so the router is on your "
                 "model as it came. More texts or a looser promise would help."
             )
         models = run.manifest["models"]
