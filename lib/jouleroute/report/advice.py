@@ -174,9 +174,10 @@ class Advice:
             )
         missed = self.classes.query("recall == 0 and rows >= 3")
         if len(missed) and self.useful:
+            others = f", nor {len(missed) - 1} more" * (len(missed) > 1)
             yield (
-                f"It never finds {len(missed)} of the classes, such as "
-                f'"{self.quote(missed.label.iloc[0])}". Add rows of those, or try '
+                f'It never finds the class "{self.quote(missed.label.iloc[0])}"{others}. '
+                "Add rows of such classes, or try "
                 "`-p class_weight balanced`."
             )
         if run.settings.train and not exits.trained(run):
