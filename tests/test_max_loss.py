@@ -11,6 +11,7 @@ from jouleroute.exits.choosing import Option
 from jouleroute.exits.gates import Gate
 from jouleroute.exits.losses import RISK, loses_at_most, loss_bounds, score
 from jouleroute.exits.selection import Certificate, ClassGuard, Promise, rows_needed
+from recorded import outputs
 from tiny import word
 
 
@@ -58,6 +59,14 @@ def test_options_are_kept_only_if_cheaper_than_every_safer_one():
     rest = [option("cut", 3, 0.04), option("slow", 7, 0.02), option("int8", 5, 0.01)]
     order = choosing.in_order([*rest, option("words", 0, 0.2)], option("reference", 10, 0))
     assert [one.key for one in order] == ["reference", "int8", "cut", "words"]
+
+
+def test_exits_that_skip_almost_nothing_are_no_option():
+    doubt = np.c_[np.linspace(0, 1, 100), np.zeros(100)]
+    tuning = outputs(np.zeros((100, 2)), entropy=doubt)
+    gates = [Gate("entropy", threshold) for threshold in (0, 0.1, 0.5)]
+    options = choosing.options_of("router", "float32", gates, tuning, np.zeros(100), layer_cost=1)
+    assert [(one.gate.threshold, one.cost) for one in options] == [(0, 2), (0.5, 1.5)]
 
 
 def counted(answers, reference, labels, guard=None):

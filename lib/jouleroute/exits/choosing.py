@@ -15,6 +15,9 @@ from jouleroute.exits.outputs import Outputs
 from jouleroute.exits.selection import Certificate, Promise
 from jouleroute.exits.shapes import risk_of_change
 
+# Heads and dropping rows take time too, so exits must leave at most this share of the arithmetic.
+WORTH_EXITING = 0.9
+
 
 class Option(NamedTuple):
     key: str  # of the model
@@ -32,7 +35,10 @@ def options_of(
     reference: np.ndarray,
     layer_cost: float,
 ) -> list[Option]:
-    """One model under each gate. `layer_cost` is that of one layer for one token."""
+    """One model under each gate that is worth having, the first being full depth.
+
+    `layer_cost` is that of one layer for one token.
+    """
     changed = tuning.prediction[0] != reference[:, None]
     alike = np.ones(len(reference))
     heads = zip(tuning.entropy[0].T.astype(float), changed.T)
@@ -45,7 +51,8 @@ def options_of(
         cost = layer_cost * np.mean(exits.layer[0] * tuning.tokens)
         expected = risk[np.arange(len(risk)), exits.head[0]].mean()
         options.append(Option(key, arithmetic, gate, float(cost), float(expected)))
-    return options
+    whole, *exiting = options
+    return [whole, *(one for one in exiting if one.cost <= WORTH_EXITING * whole.cost)]
 
 
 def in_order(options: Iterable[Option], reference: Option) -> list[Option]:
