@@ -64,7 +64,7 @@ def test_the_published_report_recomputes_its_own_tables(checkout, tiny_study, mo
 
     assert typed.run_all(typed.printed_in(REPORT / "index.html")[4:], shorter) == 5
     beside_cells = sorted(set(typed.printed_in(REPORT / "notebooks.html")))
-    assert len(beside_cells) == 8
+    assert len(beside_cells) == 9
     assert (
         typed.run_all(beside_cells, lambda words: words * ("04" in words or "suite" in words)) == 2
     )

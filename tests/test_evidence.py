@@ -46,7 +46,7 @@ def test_the_first_published_run_renders_with_the_same_tables_and_says_whose_the
     for column in ("accuracy", "seconds"):
         assert sorted(run.table("rivals")[column]) == pytest.approx(sorted(then[column]))
     page = " ".join((run.folder / "index.html").read_text().split())
-    assert "These measurements are borrowed" in page and "Xeon" in page
+    assert "The measurements are those of the run" in page and "Xeon" in page
     found = findings.of(run)
     # The first report called both of these a finding; its evidence bears neither.
     assert found["winner_loses"].verdict == "cannot tell"
@@ -70,7 +70,7 @@ def test_a_report_is_composed_of_whichever_notebooks_have_run(stages, tmp_path, 
         execute(stage, evidence=FIRST / "published", run_dir=tmp_path)
     page = " ".join(composed(Run(tmp_path)).split())
     assert "a text runs 7.3 of the 12 layers" in page
-    assert ("A processor pays by the token" in page) == ("03" in stages)
+    assert ("A skipped layer is not a saving" in page) == ("03" in stages)
 
 
 def test_under_lab_any_notebook_opens_on_the_evidence(

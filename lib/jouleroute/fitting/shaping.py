@@ -85,12 +85,8 @@ def shape_gate(
     work: Experiment, heads: Sequence[Heads], words: Words, shaping: Shaping, promise: Promise
 ) -> Shaped:
     """Every seed's heads, in the simplest design that does about best for the first seed's."""
-    allowed = shaping.share * _likely_changes(work, promise)
+    allowed = allowed_changes(work, shaping, promise)
     shards, labels, weights = _tuning_rows(work, "shape")
-
-    def tuning(one: Heads) -> Tuning:
-        outputs = Outputs.concatenate([work.score([one], s) for s in work.held("tune", "shape")])
-        return Tuning.of(outputs, len(work.task.classes), work.recipe.guards_classes)
 
     def with_words(one: Heads) -> Heads:
         logits = np.concatenate([one.with_words(words).logits(shard) for shard in shards])
@@ -98,9 +94,9 @@ def shape_gate(
         return one.with_words(words, mix_of(logits, labels, weights, top))
 
     mixed = with_words(heads[0])
-    designs = {"A threshold for each layer, and head 0": tuning(mixed).shape(allowed)}
+    designs = {"A threshold for each layer, and head 0": tuning_of(work, mixed).shape(allowed)}
     if not mixed.top_counts_words:  # otherwise, the designs without head 0 are less accurate
-        plain = tuning(heads[0])
+        plain = tuning_of(work, heads[0])
         simpler: dict[str, tuple[float, tuple[float, ...]]] = {
             "One threshold": (plain.one_threshold(allowed), ()),
             "A threshold for each layer": plain.shape(allowed),
@@ -115,12 +111,21 @@ def shape_gate(
     return Shaped(list(heads), shape, {name: layers for name, (layers, _) in designs.items()})
 
 
-def _likely_changes(work: Experiment, promise: Promise) -> float:
-    """Only the counts of the certifying rows enter, and none of their answers."""
+def tuning_of(work: Experiment, heads: Heads) -> Tuning:
+    """What these heads say of the rows that shape a gate."""
+    outputs = Outputs.concatenate([work.score([heads], s) for s in work.held("tune", "shape")])
+    return Tuning.of(outputs, len(work.task.classes), work.recipe.guards_classes)
+
+
+def allowed_changes(work: Experiment, shaping: Shaping, promise: Promise) -> float:
+    """The share of the tuning rows' answers that a gate may change.
+
+    Only the counts of the certifying rows enter, and none of their answers.
+    """
     rows = work.task.splits.get("certify")
     if not rows or rows.labels is None or not work.labelled:
-        return promise.likely_changes(0, 0)
-    return promise.likely_changes(int((rows.labels >= 0).sum()), len(rows))
+        return shaping.share * promise.likely_changes(0, 0)
+    return shaping.share * promise.likely_changes(int((rows.labels >= 0).sum()), len(rows))
 
 
 def _tuning_rows(work: Experiment, *more: str) -> tuple[list[Features], np.ndarray, np.ndarray]:

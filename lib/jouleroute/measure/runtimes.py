@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,17 @@ from jouleroute.text import Text
 Classifier = Callable[[Sequence[Text]], list[tuple[int, int]]]
 Infer = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A classifier that can also give its scores, as (texts, classes), and each text's layers."""
+
+    scores: Callable[[Sequence[Text]], tuple[np.ndarray, np.ndarray]]
+
+    def __call__(self, texts: Sequence[Text]) -> list[tuple[int, int]]:
+        scores, layers = self.scores(texts)
+        return list(zip(scores.argmax(1).tolist(), layers.tolist()))
 
 
 def as_saved(folder: Path, device: str, precision: str, threshold: float) -> Classifier:
@@ -43,7 +55,7 @@ def as_saved(folder: Path, device: str, precision: str, threshold: float) -> Cla
 
 def in_onnx_runtime(
     graph: Path, tokenizer: Path, depth: int, threads: int, threshold: float | None = None
-) -> Classifier:
+) -> Scorer:
     """Our exports and the peers' go through this same code. `threshold` replaces an export's."""
     session = open_session(graph, threads)
     typed = len(session.get_inputs()) == 3
@@ -61,24 +73,27 @@ def in_openvino(graph: Path, tokenizer: Path, depth: int, threads: int) -> Class
 
 
 @lru_cache(maxsize=1)  # contenders often share one, and a multilingual one is large
-def _tokenizer(content: str) -> Tokenizer:
+def open_tokenizer(content: str) -> Tokenizer:
     tokenizer = Tokenizer.from_str(content)
     tokenizer.no_padding()
     return tokenizer
 
 
-def _served(infer: Infer, tokenizer_file: Path, depth: int, typed: bool) -> Classifier:
-    tokenizer = _tokenizer(Path(tokenizer_file).read_text(encoding="utf-8"))
+def _served(infer: Infer, tokenizer_file: Path, depth: int, typed: bool) -> Scorer:
+    tokenizer = open_tokenizer(Path(tokenizer_file).read_text(encoding="utf-8"))
 
-    def classify(texts: Sequence[Text]) -> list[tuple[int, int]]:
+    def scores(texts: Sequence[Text]) -> tuple[np.ndarray, np.ndarray]:
         rows = [(row.ids, row.type_ids) for row in tokenizer.encode_batch_fast(list(texts))]
-        answers = np.zeros((len(rows), 2), int)
-        for batch in batches(rows):
-            scores, *layer = infer(padded([rows[row] for row in batch], typed))
-            answers[batch, 0], answers[batch, 1] = scores.argmax(1), layer[0] if layer else depth
-        return list(map(tuple, answers.tolist()))
+        parts = batches(rows)
+        found, layers = [], []
+        for batch in parts:
+            by_class, *layer = infer(padded([rows[row] for row in batch], typed))
+            found.append(by_class)
+            layers.append(layer[0] if layer else np.full(len(batch), depth))
+        in_order = np.concatenate(parts).argsort()
+        return np.concatenate(found)[in_order], np.concatenate(layers)[in_order]
 
-    return classify
+    return Scorer(scores)
 
 
 def footprint(load: Callable[[], Classifier], texts: Sequence[Text]) -> dict[str, float]:

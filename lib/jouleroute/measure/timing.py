@@ -1,6 +1,7 @@
 """Measure workloads for a run, and keep the record of it among the run's logs."""
 
 import math
+import os
 import platform
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +23,7 @@ from jouleroute.energy.meters import find_meter
 from jouleroute.energy.windows import Workload
 from jouleroute.files import content_hash, file_hash, read_json
 from jouleroute.measure.runtimes import in_fresh_process
-from jouleroute.measure.turns import Pace, Turns, latencies, waking
+from jouleroute.measure.turns import Pace, Turns, latencies
 from jouleroute.measure.workloads import (
     Classifier,
     climb,
@@ -37,6 +38,7 @@ from jouleroute.text import Text
 
 LATENCY_TEXTS = 60  # new ones in each repeat or process
 WARM_UP_TEXTS = 64
+CPU_CLOCK = "cpu_seconds"  # the entry of a window that holds its processor time
 Capture = dict[str, Any]
 
 
@@ -202,12 +204,13 @@ class Timer:
         processes: int,
         rounds: int,
         size: int,
-        seconds: float,
     ) -> None:
         """Load every classifier anew in each process, since where its weights land moves its speed.
 
-        Each round is a capture, on the next `size` rows. A meter's windows last at least `seconds`.
+        Each round is a capture, on the next `size` rows. The classifiers are to use one thread, and
+        are timed by processor time, which another job hardly moves.
         """
+        seconds = self.run.settings.window_seconds
         stem = self.run.new_log(name)
         captures = []
         singles: dict[str, list[float]] = {key: [] for key in loads}
@@ -220,7 +223,8 @@ class Timer:
             captures += [one | {"process": process} for one in found]
             for key in loads:
                 singles[key] += np.round(alone[key], 6).tolist()
-        self._save(name, captures, key="", ids=rows.ids, on_cpu=[*loads], latencies=singles)
+        facts = {"ids": rows.ids, "on_cpu": [*loads], "latencies": singles, "clock": CPU_CLOCK}
+        self._save(name, captures, key="", **facts)
 
     def _save(self, name: str, captures: list[Capture], **facts: Any) -> None:
         record = {
@@ -248,11 +252,12 @@ def _rounds_here(
     seconds: float,
 ) -> tuple[list[Capture], dict[str, list[float]]]:
     """A capture for each of `stems`, and each classifier's seconds for texts sent one at a time."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     loaded = {key: load() for key, load in loads.items()}
     meter, _ = find_meter(meter_name or "none", "cpu")
     for classify in loaded.values():
         classify(texts[-WARM_UP_TEXTS:])
     turns = Turns({key: feeding(one, texts, size) for key, one in loaded.items()}, "cpu", seed)
-    pace = Pace(wake=waking(loaded, texts[-1]))
-    captures = [capture(turns, pace, meter, folder, stem, seconds) for stem in stems]
-    return captures, latencies(loaded, texts[:LATENCY_TEXTS], seed)
+    # No rest between turns: a core that has just been idle runs at an erratic speed.
+    captures = [capture(turns, Pace(), meter, folder, stem, seconds) for stem in stems]
+    return captures, latencies(loaded, texts[:LATENCY_TEXTS], seed, CPU_CLOCK)

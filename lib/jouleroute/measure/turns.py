@@ -93,8 +93,8 @@ class Turns:
         return self._random.sample(list(self.workloads), len(self.workloads))
 
 
-def seconds_of(windows: Sequence[Window], name: str) -> list[float]:
-    return [window["seconds"] for window in windows if window["workload"] == name]
+def seconds_of(windows: Sequence[Window], name: str, by: str = "seconds") -> list[float]:
+    return [window[by] for window in windows if window["workload"] == name]
 
 
 def waking(classifiers: Mapping[str, Classifier], text: Text) -> Callable[[str], None]:
@@ -108,7 +108,7 @@ def waking(classifiers: Mapping[str, Classifier], text: Text) -> Callable[[str],
 
 
 def latencies(
-    classifiers: Mapping[str, Classifier], texts: Sequence[Text], seed: int
+    classifiers: Mapping[str, Classifier], texts: Sequence[Text], seed: int, by: str = "seconds"
 ) -> dict[str, list[float]]:
     """By key, each classifier's seconds for each of the texts, sent alone."""
     wake = waking(classifiers, texts[-1])
@@ -116,5 +116,5 @@ def latencies(
     for key in random.Random(seed).sample([*classifiers], len(classifiers)):
         wake(key)
         turns = Turns({key: feeding(classifiers[key], texts, 1)}, "cpu")
-        found[key] = seconds_of(turns.take(Pace(rounds=len(texts))), key)
+        found[key] = seconds_of(turns.take(Pace(rounds=len(texts))), key, by)
     return found

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jouleroute.exits import guard, hull, stats
+from jouleroute.exits import gains, guard, stats
 from jouleroute.report import comparisons
 from jouleroute.report import display as show
 from jouleroute.report.claims import SAVING_MARGIN
@@ -40,7 +40,7 @@ def of(run: Run) -> Found:
     run = UpToDateRun(run.folder)
     found = {name: answer(run) for name, (_, answer) in QUESTIONS.items()}
     for name, p in planned(found).items():
-        if (one := found[name]) and p >= hull.LEVEL:
+        if (one := found[name]) and p >= gains.LEVEL:
             found[name] = replace(one, verdict="cannot tell")
     return found
 
@@ -56,7 +56,7 @@ def planned(found: Found) -> dict[str, float]:
         p_values[name] = stats.ratio_p(
             1 - saving.figure.value, 1 - saving.figure.low, saving.about.pairs
         )
-    return dict(zip(p_values, hull.holm([*p_values.values()], planned=2)))
+    return dict(zip(p_values, gains.holm([*p_values.values()], planned=2)))
 
 
 def listed(found: Found) -> list[dict[str, str]]:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jouleroute.errors import JouleRouteError
-from jouleroute.exits.selection import USUAL_SHARE
 from jouleroute.files import BUNDLED, cache_folder, content_hash, write_file
 from jouleroute.study import manifest as manifests
 from jouleroute.study import suite_tasks as tasks
@@ -24,31 +23,32 @@ PUBLISHED = BUNDLED / "data" / "suite"
 
 @dataclass(frozen=True)
 class Plan:
-    """`models` gives each task's backbone. `changes` are to the settings of every run."""
+    """By task, the backbone and the most rows to draw. `changes` go on top of `settings`."""
 
     models: dict[str, str]
+    rows: dict[str, int]
     seeds: list[int]
-    rows: int
-    cuts: list[int]  # a static rival keeps the backbone's layers divided by each of these
+    settings: dict[str, Any]  # of every run
     processes: int
     rounds: int  # in each process
-    round_texts: int
+    round_tokens: int
     rehearsal: bool = False
     changes: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if type(self.rows) is not int or self.rows < MIN_TEXTS:
-            raise JouleRouteError(f"rows is a whole number from {MIN_TEXTS}, not {self.rows!r}.")
+        for rows in self.rows.values():
+            if type(rows) is not int or rows < MIN_TEXTS:
+                raise JouleRouteError(f"rows is a whole number from {MIN_TEXTS}, not {rows!r}.")
         if not isinstance(self.rehearsal, bool):
             raise JouleRouteError(f"rehearse is true or false, not {self.rehearsal!r}.")
         if not isinstance(self.changes, dict):
-            raise JouleRouteError("changes maps settings to values, as in {tolerance: 0.05}.")
-        Settings("").changed(self.changes)
+            raise JouleRouteError("changes maps settings to values, as in {max_loss: 0.01}.")
+        Settings("").changed(self.settings | self.changes)
 
     def terms(self, task: str) -> dict[str, Any]:
         """What a run of this task is made under. A model's folder goes by its last name alone."""
         shared = {k: v for k, v in asdict(self).items() if k not in ("models", "seeds")}
-        return shared | {"model": Path(self.models[task]).name}
+        return shared | {"model": Path(self.models[task]).name, "rows": self.rows[task]}
 
 
 class Job(NamedTuple):
@@ -61,6 +61,11 @@ class Job(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.task}-{self.seed}"
+
+    @property
+    def test(self) -> Path:
+        """The test rows, which the job's own run is never given."""
+        return self.work / "test.csv"
 
 
 def jobs(plan: Plan, wanted_tasks: Any = None, seeds: Any = None, only: Any = None) -> list[Job]:
@@ -90,7 +95,7 @@ def finished(run: Run) -> list[str]:
 def remaining(
     plan: Plan, wanted: list[Job], folder: str | Path
 ) -> Iterator[tuple[Job, dict[str, Any]]]:
-    """Each job that `folder` lacks, and its tables as settings. It says how long is left."""
+    """Each job that `folder` lacks, and the settings of its run. It says how long is left."""
     done = finished(held := Run(folder)) if manifests.stored(folder) else []
     for name in done:
         facts = held.facts(name)
@@ -98,8 +103,8 @@ def remaining(
             raise JouleRouteError(f"{folder} holds {name} under another plan. Give another folder.")
     todo = [job for job in wanted if job.name not in done]
     # All are read first, so that a missing file shows before hours are spent.
-    drawn = [tasks.draw(job.task, plan.rows, job.seed, plan.rehearsal) for job in todo]
-    sizes = [train.text.str.len().mean() for train, _ in drawn]  # time grows with a text's length
+    drawn = [tasks.draw(job.task, plan.rows[job.task], job.seed, plan.rehearsal) for job in todo]
+    sizes = [train.text.str.len().sum() for train, _ in drawn]  # time grows with the text
     began = time.monotonic()
     for number, (job, tables) in enumerate(zip(todo, drawn)):
         left = "The time left is known after the first."
@@ -108,10 +113,11 @@ def remaining(
             left = f"About {minutes:,.0f} minutes are left."
         place = len(wanted) - len(todo) + number + 1
         print(f"Run {place} of {len(wanted)}: {job.name}. {left}", file=sys.stderr, flush=True)
-        paths = {"data": job.work / "train.csv", "test_data": job.work / "test.csv"}
-        for path, table in zip(paths.values(), tables):
+        data = job.work / "train.csv"
+        for path, table in zip((data, job.test), tables):
             write_file(path, table.to_csv(index=False, lineterminator="\r\n"))
-        yield job, paths | {"out": job.work / "run", "tolerance": USUAL_SHARE, **plan.changes}
+        own = {"data": data, "out": job.work / "run", "model": plan.models[job.task]}
+        yield job, own | {"split_seed": job.seed} | plan.settings | plan.changes
 
 
 def gather(plan: Plan, run_dir: str | Path | None, evidence: str | Path | None) -> Run:

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from jouleroute.data.splitting import groups_of
+from jouleroute.data.task import Rows
 from jouleroute.study import benchmarks
+from jouleroute.userdata.own import unrelated
 
 GITHUB = "https://raw.githubusercontent.com"
 Record = tuple[str, str]  # a text and its label
@@ -155,6 +157,7 @@ def table(task: str, part: str) -> pd.DataFrame:
 def draw(task: str, rows: int, seed: int, rehearsal: bool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """At most `rows` training rows, and the test rows, which are the same for every seed.
 
+    Training rows that are related to a test row are left out, as `--test-data` leaves them out.
     A rehearsal reads no test row. Up to half as many training rows stand in for them.
     """
     train = table(task, "train")
@@ -163,7 +166,9 @@ def draw(task: str, rows: int, seed: int, rehearsal: bool) -> tuple[pd.DataFrame
         train = train.drop(test.index)
     else:
         test = table(task, "test")
-    return train.sample(min(rows, len(train)), random_state=seed), test
+    train = train.sample(min(rows, len(train)), random_state=seed)
+    kept = unrelated(Rows.numbered(train.text), Rows.numbered(test.text))
+    return train.iloc[kept.ids], test
 
 
 def related(task: str, texts: list[str]) -> np.ndarray:

@@ -1,295 +1,233 @@
 """The suite's tables (notebook 07), from each run's recorded answers and timings."""
 
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import groupby, product
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import gmean
 from sklearn.metrics import f1_score
 
-from jouleroute.exits import hull
-from jouleroute.exits.abstaining import ErrorBound, kept_for_errors
-from jouleroute.exits.gates import Gate, replay
+from jouleroute.exits import gains
+from jouleroute.exits.abstaining import ErrorBound
+from jouleroute.exits.losses import loss_bounds
 from jouleroute.exits.stats import paired_ratio
 from jouleroute.routing.auditing import bounds
 from jouleroute.study.run import Run
-from jouleroute.tables import contenders, timings
+from jouleroute.tables import suite_mixtures
 from jouleroute.tables.abstention import MAX_ERRORS
+from jouleroute.tables.suite_results import (
+    DEPLOY,
+    FAMILIES,
+    STATIC,
+    TWIN,
+    Design,
+    Result,
+    each_result,
+    results,
+)
 
-TWIN, ONE_THRESHOLD = "twin", "one-threshold"  # the router entered again, and with no shape
-RECERTIFIED = "recertified"  # after a key: the same file at the threshold that int8 itself passes
 FEWEST_OF_A_CLASS = 20
-UNCUT_RIVALS = ("tfidf", "embeddings")
-RIVALS = {"static": ("lexical", "fixed"), "cascades": ("lexical", "fixed", "cascade")}  # by kind
-# What each secondary measure changes in the planned one.
-SECONDARY: dict[str, dict[str, Any]] = {
-    "joules": {"cost": "gross_joules"},
-    "arithmetic": {"cost": "gflop"},
-    "one threshold": {"ours": ONE_THRESHOLD},
-    "certified in int8": {"recertified": True},
-    "hindsight": {"split": "test"},
+SHIPPED = Design(DEPLOY)
+# Each is one family's accuracy less another's. The keys are the `against` column's.
+PLANNED = {"static": ("words", "neither"), "cascades": ("both", "words")}
+OTHER_CONTRASTS = {
+    "exits, with no word counts": ("exits", "neither"),
+    "word counts, given exits": ("both", "exits"),
+    "both together": ("both", "neither"),
 }
+# Ways to pick each family's design that use the test rows, as checks on the planned way.
+CHECKS = {
+    "same cost on the test rows": {"costed_on": "test"},
+    "hindsight": {"costed_on": "test", "judged_on": "test"},
+}
+Pick = Callable[[Result], Design]
 
 
-class Result:
-    """One task and seed. A series has an entry for each contender's key."""
-
-    def __init__(self, run: Run, name: str):
-        self.run, self.name, self.facts, self.arrays = run, name, run.facts(name), run.arrays(name)
-        for split in ("tune", "test"):  # the twin is the router's own file, and is only timed
-            self.arrays[f"{TWIN}.{split}"] = self.arrays[f"router.{split}"]
-        self.task, self.everyone = self.facts["task"], contenders.recorded(self.facts)
-        self.about = {"task": self.task, "seed": self.facts["seed"]}
-        self.whole = f"cut-{self.facts['depth']}"
-        self.process = [capture["process"] for capture in run.measurement(name)["captures"]]
-
-    @cached_property
-    def rounds(self) -> pd.DataFrame:
-        table = timings.read_rounds(self.run, self.name)
-        return table.assign(process=np.take(self.process, table.capture - 1))
-
-    @cached_property
-    def correct(self) -> dict[str, pd.DataFrame]:
-        """By split, a column for each key."""
-        labels = {"tune": self.arrays["tune_labels"], "test": self.arrays["labels"]}
-        return {
-            split: pd.DataFrame({k: self.arrays[f"{k}.{split}"][0] == given for k in self.everyone})
-            for split, given in labels.items()
-        }
-
-    def layers(self, key: str) -> np.ndarray:
-        return self.arrays[f"{key}.test"][1]
-
-    def costs(self, cost: str = "seconds", without: int | None = None) -> pd.Series:
-        """For a text, in `gflop` or a measured quantity. One timing process may be left out."""
-        if cost != "gflop":
-            return self.rounds[self.rounds.process != without].groupby("workload")[cost].mean()
-        work = {k: np.mean(self.layers(k) * self.arrays["tokens"]) for k in self.everyone}
-        return pd.Series(work) * self.everyone["router"].operations / 1e9
-
-    def policy(
-        self,
-        against: str,
-        costs: pd.Series,
-        budget: float,
-        split: str = "tune",
-        recertified: bool = False,
-    ) -> pd.Series:
-        """Each rival's share of the texts, chosen by its accuracy on `split`."""
-        planned = [one for one in self.everyone.values() if one.cut or one.key in UNCUT_RIVALS]
-        rivals = [one for one in planned if one.kind in RIVALS[against] and one.key == one.base]
-        keys = [self.form(one.key, recertified) for one in rivals]
-        accuracies = self.correct[split][keys].mean().to_numpy()
-        return pd.Series(hull.policy(costs[keys].to_numpy(), accuracies, budget), keys)
-
-    def differences(
-        self,
-        against: str,
-        without: int | None = None,
-        ours: str = "router",
-        cost: str = "seconds",
-        split: str = "tune",
-        recertified: bool = False,
-    ) -> np.ndarray:
-        """For each test row: whether ours is right, less the chance that the rivals' policy is."""
-        ours, costs, correct = (
-            self.form(ours, recertified),
-            self.costs(cost, without),
-            self.correct["test"],
-        )
-        shares = self.policy(against, costs, costs[ours], split, recertified)
-        return correct[ours].to_numpy() - correct[shares.index].to_numpy() @ shares.to_numpy()
-
-    def form(self, key: str, recertified: bool) -> str:
-        return (
-            f"{key} {RECERTIFIED}"
-            if recertified and f"{key} {RECERTIFIED}" in self.everyone
-            else key
-        )
+def _gain(seeds: list[Result], ours: Pick, theirs: Pick) -> gains.Gain:
+    differences = [one.correct(ours(one)) - one.correct(theirs(one)) for one in seeds]
+    return gains.gain(np.array(differences), seeds[0].arrays["groups"])
 
 
-def results(run: Run) -> dict[str, list[Result]]:
-    """By task in the plan's order, the result of each seed that was run."""
-    facts = run.facts("suite")
-    found = sorted(
-        (Result(run, name) for name in facts["runs"]),
-        key=lambda one: (facts["tasks"].index(one.task), one.facts["seed"]),
-    )
-    return {task: list(seeds) for task, seeds in groupby(found, lambda one: one.task)}
-
-
-def _each(run: Run) -> Iterator[Result]:
-    return (one for seeds in results(run).values() for one in seeds)
-
-
-def _gain(seeds: list[Result], against: str, **how: Any) -> dict[str, float]:
-    differences = np.array([one.differences(against, **how) for one in seeds])
-    without = [
-        [one.differences(against, process, **how).mean() for process in np.unique(one.process)]
-        for one in seeds
-    ]
-    return hull.gain(differences, seeds[0].arrays["groups"], np.array(without))._asdict()
-
-
-def _metered(seeds: list[Result]) -> bool:
-    return all("gross_joules" in one.rounds for one in seeds)
+def _contrast(seeds: list[Result], families: tuple[str, str], **how: Any) -> gains.Gain:
+    ours, theirs = (partial(Result.best, family=family, **how) for family in families)
+    return _gain(seeds, ours, theirs)
 
 
 def suite(run: Run) -> pd.DataFrame:
-    """The planned result: the router's accuracy less the rivals' at the same measured time."""
-    by_task, parts = results(run), []
-    for against in RIVALS:
-        part = pd.DataFrame(
-            {"task": task, "against": against, **_gain(seeds, against)}
-            | {"seeds": len(seeds), "rows": len(seeds[0].arrays["labels"])}
-            for task, seeds in by_task.items()
-        )
-        part["p_holm"] = hull.holm(part.p.tolist(), len(run.facts("suite")["tasks"]))
-        parts.append(part.assign(verdict=[*map(hull.verdict, part.delta, part.p_holm)]))
+    """The planned result: the accuracy that word counts add, and then exits, at deploy/'s cost."""
+    parts = []
+    for against, families in PLANNED.items():
+        rows = []
+        for task, seeds in results(run).items():
+            if suite_mixtures.compares_mixtures(run):
+                gain = suite_mixtures.gain(run, [one.name for one in seeds], against)
+            else:
+                gain = _contrast(seeds, families)
+            counts = {"seeds": len(seeds), "rows": len(seeds[0].arrays["groups"])}
+            rows.append({"task": task, "against": against, **gain._asdict(), **counts})
+        part = pd.DataFrame(rows)
+        part["p_holm"] = gains.holm(part.p.tolist(), len(run.facts("suite")["tasks"]))
+        part["verdict"] = [*map(gains.verdict, part.delta, part.p_holm)]
+        parts.append(part)
     first = ["task", "against", "delta", "delta_low", "delta_high", "p_holm", "verdict"]
     return pd.concat(parts, ignore_index=True)[[*first, "p", "seeds", "rows"]]
 
 
-def suite_secondary(run: Run) -> pd.DataFrame:
-    """The same difference under each of `SECONDARY`. None is corrected, or gets a verdict."""
-    return pd.DataFrame(
-        {"task": task, "measure": measure, "against": against, **_gain(seeds, against, **how)}
-        for (task, seeds), (measure, how), against in product(
-            results(run).items(), SECONDARY.items(), RIVALS
-        )
-        if measure != "joules" or _metered(seeds)
-    )
+def suite_contrasts(run: Run) -> pd.DataFrame:
+    """The secondary comparisons. None is corrected, or gets a verdict."""
+    rows = []
+    for task, seeds in results(run).items():
+        found = {
+            (against, check): _contrast(seeds, families, **how)
+            for against, families in PLANNED.items()
+            for check, how in CHECKS.items()
+        }
+        for name, families in OTHER_CONTRASTS.items():
+            found[name, "as planned"] = _contrast(seeds, families)
+        found[STATIC, "as planned"] = _gain(seeds, lambda _: SHIPPED, lambda _: Design(STATIC))
+        for (contrast, picked), gain in found.items():
+            rows.append({"task": task, "contrast": contrast, "picked": picked, **gain._asdict()})
+    return pd.DataFrame(rows)
 
 
-def suite_contenders(run: Run) -> pd.DataFrame:
-    """Each export of each run. `static` and `cascades` give its share of the texts in a policy."""
+def _macro_f1(one: Result, design: Design) -> float:
+    return f1_score(one.arrays["test.labels"], one.answers(design).prediction, average="macro")
+
+
+def suite_designs(run: Run) -> pd.DataFrame:
+    """For each run: deploy/, each model with no gate, and each family's best at deploy/'s cost.
+
+    `work` is arithmetic on the test rows, as a share of the whole model's. Not all were timed.
+    """
     parts = []
-    for one in _each(run):
-        costs, latencies = one.costs(), run.measurement(one.name)["latencies"]
+    for one in each_result(run):
+        ungated = {key: Design(key) for key, own in one.contenders.items() if not own.gated}
+        designs = {DEPLOY: SHIPPED, **ungated, **{family: one.best(family) for family in FAMILIES}}
         table = pd.DataFrame(
             one.about
-            | {"key": key, "kind": own.kind, "certified": own.certified}
-            | {"threshold": own.gate.threshold, "layers": one.layers(key).mean()}
-            | {
-                "macro_f1": f1_score(
-                    one.arrays["labels"], one.arrays[f"{key}.test"][0], average="macro"
-                )
-            }
-            | {"latency_p95": np.quantile(latencies[key], 0.95)}
-            for key, own in one.everyone.items()
-        ).set_index("key")
-        columns = {"accuracy": one.correct["test"].mean(), "tuning": one.correct["tune"].mean()}
-        columns |= {"seconds": costs, "gflop": one.costs("gflop")}
-        columns |= {"gross_joules": one.costs("gross_joules")} if _metered([one]) else {}
-        columns |= {against: one.policy(against, costs, costs["router"]) for against in RIVALS}
-        table = table.assign(**columns).fillna(dict.fromkeys(RIVALS, 0.0))
-        parts.append(table.assign(whole=table.index == one.whole).reset_index())
+            | {"name": name, "design": design.key, "threshold": design.gate.threshold}
+            | {"work": one.layers(design) / one.depth, "accuracy": one.correct(design).mean()}
+            | {"macro_f1": _macro_f1(one, design)}
+            for name, design in designs.items()
+        )
+        parts.append(table.join(one.timed.mean().unstack(0), on="name"))
     return pd.concat(parts, ignore_index=True)
 
 
-def suite_costs(run: Run) -> pd.DataFrame:
-    """By task, the router against the whole model, and TF-IDF before that model, over the seeds.
+def suite_curves(run: Run) -> pd.DataFrame:
+    """Each family's best design as the budget grows, averaged over the seeds.
 
-    `worst_class` loses the most recall, among classes with enough test rows to say.
+    At `step` 0 the budget is no layer, at 1 it is deploy/'s cost, and at 2 the whole model's.
     """
     rows = []
-    exports = run.table("suite_contenders").groupby(["task", "key"]).mean(numeric_only=True)
+    for one in each_result(run):
+        shipped = one.layers(SHIPPED, "choice")
+        for step in (0, 0.25, 0.5, 0.75, 1, 1.1, 1.25, 1.5, 2):
+            budget = float(np.interp(step, [0, 1, 2], [0, shipped, one.depth]))
+            for family in FAMILIES:
+                design = one.best(family, budget)
+                rows.append(
+                    {"task": one.task, "family": family, "step": step}
+                    | {"work": one.layers(design) / one.depth}
+                    | {"accuracy": one.correct(design).mean()}
+                )
+    return pd.DataFrame(rows).groupby(["task", "family", "step"], sort=False).mean().reset_index()
+
+
+def suite_seeds(run: Run) -> pd.DataFrame:
+    """What each run shipped, against the whole model that was trained alone.
+
+    `head_0` is the share of the texts that word counts answered, and `saved_by_words` their share
+    of the arithmetic that was saved. `twin` is the shipped file's time over its own.
+    """
+    rows = []
+    for one in each_result(run):
+        layers = one.answers(SHIPPED).layers
+        saved = (one.depth - layers) * one.arrays["test.tokens"]
+        row = one.about | one.facts["shipped"]
+        row |= {"accuracy": one.correct(SHIPPED).mean()}
+        row |= {"whole_accuracy": one.correct(one.whole).mean()}
+        row |= {"change_macro_f1": _macro_f1(one, SHIPPED) - _macro_f1(one, one.whole)}
+        row |= {"work": one.layers(SHIPPED) / one.depth, "head_0": np.mean(layers == 0)}
+        row |= {"saved_by_words": saved[layers == 0].sum() / max(saved.sum(), 1)}
+        for column, name in (("speed", one.whole.key), ("twin", TWIN)):
+            ratio = paired_ratio(one.timed.seconds[name], one.timed.seconds[DEPLOY])
+            row |= dict(zip((column, f"{column}_low", f"{column}_high"), ratio))
+        row["speed_alone"] = np.mean(one.latencies[one.whole.key]) / np.mean(one.latencies[DEPLOY])
+        if "gross_joules" in one.timed:
+            joules = one.timed.gross_joules.mean()
+            row["energy"] = joules[one.whole.key] / joules[DEPLOY]
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def suite_deploy(run: Run) -> pd.DataFrame:
+    """By task, over the seeds: the shipped file against the whole model that was trained alone."""
+    rows = []
+    by_task = run.table("suite_seeds").groupby("task")
     for task, seeds in results(run).items():
-        first = seeds[0]
-        keys = ("router", first.whole, f"cascade-{first.facts['depth']}")
-        router, whole, cascade = (exports.loc[task, key] for key in keys)
-        right = pd.concat([one.correct["test"].astype(int) for one in seeds])
-        labels = np.tile(first.arrays["labels"], len(seeds))
-        recall = (right["router"] - right[first.whole]).groupby(labels).mean()
-        recall = recall[np.bincount(first.arrays["labels"])[recall.index] >= FEWEST_OF_A_CLASS]
-        rows.append(
-            {"task": task, "accuracy": router.accuracy}
-            | {"change": router.accuracy - whole.accuracy}
-            | {"change_macro_f1": router.macro_f1 - whole.macro_f1}
-            | {"time_saved": 1 - router.seconds / whole.seconds}
-            | {"time_saved_by_cascade": 1 - cascade.seconds / whole.seconds}
-            | {"latency_p95": router.latency_p95, "whole_latency_p95": whole.latency_p95}
-            | {"worst_class": first.facts["classes"][recall.idxmin()]}
-            | {"worst_change": recall.min()}
-        )
+        own = by_task.get_group(task)
+        row = {"task": task, "speed_least": own.speed.min(), "speed_most": own.speed.max()}
+        row |= own.filter(["speed", "speed_alone", "energy"]).apply(gmean).to_dict()
+        shares = ["accuracy", "whole_accuracy", "change_macro_f1", "work", "head_0"]
+        row |= own[[*shares, "saved_by_words"]].mean().to_dict()
+        change = _gain(seeds, lambda _: SHIPPED, lambda one: one.whole)
+        row |= dict(zip(("change", "change_low", "change_high"), change))
+        for column, key in (("latency_p95", DEPLOY), ("whole_latency_p95", seeds[0].whole.key)):
+            row[column] = np.quantile([one.latencies[key] for one in seeds], 0.95)
+        rows.append(row | _worst_class(seeds))
     return pd.DataFrame(rows)
 
 
-def suite_runs(run: Run) -> pd.DataFrame:
-    """Each run: its gain, what might explain it, its timer's noise, and its recommendation."""
-    rows, everyone = [], run.table("suite_contenders")
-    for one in _each(run):
-        own = everyone[(everyone.task == one.task) & (everyone.seed == one.facts["seed"])]
-        own, layers = own.set_index("key"), one.layers("router")
-        row = one.about | {f"delta_{to}": one.differences(to).mean() for to in RIVALS}
-        row["delta_macro_f1"] = own.macro_f1["router"] - own.macro_f1 @ own.static
-        row["time_share"] = own.seconds["router"] / own.seconds[one.whole]
-        row |= {"layer_share": layers.mean() / one.facts["depth"], "head_0": np.mean(layers == 0)}
-        half = own.accuracy[f"cut-{max(1, one.facts['depth'] // 2)}"]
-        row |= {
-            "whole_accuracy": (whole := own.accuracy[one.whole]),
-            "whole_over_half": whole - half,
-        }
-        row["whole_over_tfidf"] = whole - own.accuracy["tfidf"]
-        latencies = pd.DataFrame(run.measurement(one.name)["latencies"])[own.index].to_numpy()
-        mixed = np.broadcast_to(own.static, latencies.shape).ravel()
-        row["latency_p95"] = own.latency_p95["router"]
-        row["policy_p95"] = np.quantile(
-            latencies.ravel(), 0.95, weights=mixed, method="inverted_cdf"
+def _worst_class(seeds: list[Result]) -> dict[str, Any]:
+    """The class that loses the most recall, among those with enough test rows to say."""
+    changes = pd.concat(
+        pd.Series(
+            one.correct(SHIPPED) - one.correct(one.whole),
+            np.take(one.facts["classes"], one.arrays["test.labels"]),
         )
-        paired = one.rounds.pivot(index="capture", columns="workload", values="seconds")
-        row |= zip(("twin", "twin_low", "twin_high"), paired_ratio(paired[TWIN], paired["router"]))
-        rows.append(row | _regret(own, one.facts["recommended"]))
-    return pd.DataFrame(rows)
+        for one in seeds
+    ).groupby(level=0)
+    recall = changes.mean()[changes.size() >= FEWEST_OF_A_CLASS * len(seeds)]
+    if recall.empty:
+        return {"worst_class": "", "worst_change": np.nan}
+    return {"worst_class": recall.idxmin(), "worst_change": recall.min()}
 
 
-def _regret(own: pd.DataFrame, key: str | None) -> dict[str, Any]:
-    """The recommendation against the most accurate, and the cheapest that is as accurate."""
-    if not key:
-        return {"recommended": "", "accuracy_lost": np.nan, "times_cheapest": np.nan}
-    choices = own[[one != TWIN and RECERTIFIED not in one for one in own.index]]
-    cheapest = choices.seconds[choices.accuracy >= own.accuracy[key]].min()
-    lost = choices.accuracy.max() - own.accuracy[key]
-    return {
-        "recommended": key,
-        "accuracy_lost": lost,
-        "times_cheapest": own.seconds[key] / cheapest,
-    }
+def suite_checks(run: Run) -> pd.DataFrame:
+    """Each promise that a run made, against its independent test rows.
 
-
-def suite_promises(run: Run) -> pd.DataFrame:
-    """Each bound that a run's router certified, against its independent test rows.
-
-    Of `rows`, `count` changed or were wrong. It is `refuted` if the true share is above `bound`
-    with 95% confidence, as `jouleroute audit` would say.
+    `share` is the accuracy lost or, for an error bound, the share of the answers that is wrong. A
+    promise is `refuted` if the true share is above `bound` with 95% confidence, as in an audit.
     """
     return pd.DataFrame(
         one.about
-        | {"promise": promise, "bound": bound, "rows": rows, "count": count}
-        | {"refuted": bool(rows) and bounds(count, rows)[0] > bound}
-        for one in _each(run)
-        for promise, bound, rows, count in _promises(one)
+        | {"promise": promise, "bound": bound, "rows": rows, "share": share}
+        | {"refuted": least > bound}
+        for one in each_result(run)
+        for promise, bound, rows, share, least in _promises(one)
     )
 
 
-def _promises(one: Result) -> Iterator[tuple[str, float, int, int]]:
-    certify, report = (one.run.outputs(f"{one.name}.{split}") for split in ("certify", "report"))
-    tolerance, rows, saved = one.facts["tolerance"], len(report.ids), one.facts["router"]
-    if saved["certified"]:
-        yield "float32", tolerance, rows, replay(report, Gate(**saved["gate"])).disagrees.sum()
-    if one.everyone[key := one.form("router", recertified=True)].certified:
-        given = one.arrays[f"{key}.test"][0, pd.Index(one.arrays["ids"]).get_indexer(report.ids)]
-        yield "int8", tolerance, rows, (given != report.prediction[0, :, -1]).sum()
-    readable = {
-        split: ~np.isin(np.arange(len(outputs.ids)), one.facts["unreadable"][split])
-        for split, outputs in (("certify", certify), ("report", report))
-    }
-    kept = kept_for_errors(certify.labels)
-    bound = ErrorBound.count(certify.take(kept), readable["certify"][kept])
-    found = ErrorBound.count(report, readable["report"])
+def _promises(one: Result) -> Iterator[tuple[str, float, int, float, float]]:
+    """Each promise's kind and bound, the rows counted, the share found, and its lower bound."""
+    rows, expected = one.arrays["reference"]
+    given = one.answers(SHIPPED).prediction[rows]
+    labels = one.arrays["test.labels"][rows]
+    if max_loss := one.facts["promise"]["max_loss"]:
+        lost = np.sum((expected == labels) & (given != labels))
+        gained = np.sum((expected != labels) & (given == labels))
+        least, _ = loss_bounds(lost, gained, len(rows), max_loss)
+        yield "loss", max_loss, len(rows), (lost - gained) / len(rows), least
+    if tolerance := one.facts["promise"]["tolerance"]:
+        changed = np.sum(given != expected)
+        yield "changed", tolerance, len(rows), changed / len(rows), bounds(changed, len(rows))[0]
+    certified, found = (ErrorBound(**one.facts["errors"][split]) for split in ("certify", "test"))
     for max_error in MAX_ERRORS:
-        if (threshold := bound.threshold(max_error)) is not None:
-            step = bound.thresholds.index(threshold)
-            yield "error", max_error, found.answered[step], found.wrong[step]
+        if (threshold := certified.threshold(max_error)) is not None:
+            step = certified.thresholds.index(threshold)
+            answered, wrong = found.answered[step], found.wrong[step]
+            if answered:
+                yield "error", max_error, answered, wrong / answered, bounds(wrong, answered)[0]

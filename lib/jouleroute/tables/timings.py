@@ -43,7 +43,8 @@ def _rows(run: Run, measurement: str) -> Iterator[dict[str, Any]]:
             row = {"measurement": measurement, "capture": number, "workload": window["workload"]}
             row |= {"round": window["round"], "first": window["first"]}
             row |= {"examples": examples, "start": start, "end": end}
-            row |= {"seconds": window["seconds"] / examples, "busy": _busy(record, window, log)}
+            row |= {"seconds": window[record.get("clock", "seconds")] / examples}
+            row |= {"busy": _busy(record, window, log)}
             if log:
                 seen = window["workload"] not in unseen
                 gross, net = window_joules(log, window, idle) if seen else (np.nan, np.nan)

@@ -52,7 +52,7 @@ def as_task(
     test = tests[0] if tests else None
     if test:
         _require_shared_classes(rows, test, classes)
-        rows = _unrelated(rows, test)
+        rows = unrelated(rows, test)
     also_in_test = len(read[0].ids) - len(rows)
     independent = [len(set(groups_of(one.texts, one.named))) for one in (rows, *tests)]
     _check_enough(rows, independent[0], also_in_test, classes)
@@ -261,7 +261,7 @@ def _require_shared_classes(rows: Rows, test: Rows, classes: list[str]) -> None:
     )
 
 
-def _unrelated(rows: Rows, test: Rows) -> Rows:
+def unrelated(rows: Rows, test: Rows) -> Rows:
     """The rows that share no link with a test row.
 
     Chains are not followed: in pair data they reach most rows, and those tell a model nothing of
