@@ -2,32 +2,37 @@
 
 import os
 import shutil
+from itertools import count
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from papermill.engines import papermill_engines
-from scipy.optimize import linprog
-from sklearn.metrics import recall_score
+from sklearn.metrics import accuracy_score, recall_score
+from transformers import AutoModel
 
 import tiny
 from jouleroute import JouleRouteError, Router, Run, run_study
 from jouleroute.cli import main
 from jouleroute.data.task import Rows
 from jouleroute.energy.meters import find_meter
-from jouleroute.measure import runtimes, timing
+from jouleroute.files import BUNDLED
+from jouleroute.measure import experiments, runtimes, static, timing
+from jouleroute.measure.suite_rivals import Rivals
 from jouleroute.measure.timing import Timer
 from jouleroute.study import suite as planning
 from jouleroute.study import suite_tasks as tasks
-from jouleroute.tables import suite
+from jouleroute.tables.suite_results import FAMILIES, STATIC, THEN, Design, Result
+from jouleroute.tables.timings import read_rounds
 from jouleroute.tables.verify import verify
 from kernelless import Kernelless
 from notebooks import execute
 from standins import World
 
-QUICK = {"tolerance": 0.3, "seeds": [0], "captures": 1, "window_seconds": 0.01, "measure_rows": 20}
-QUICK |= {"train_passes": 3, "device": "cpu"}
-PLAN = planning.Plan(dict.fromkeys(tasks.SOURCES, "model"), [0, 1, 2], 6000, [2, 1], 3, 4, 256)
+QUICK = {"max_loss": 0.3, "shares": [0.5, 0.15, 0.25, 0.1], "window_seconds": 0.01, "meter": "none"}
+MODELS, ROWS = (dict.fromkeys(tasks.SOURCES, value) for value in ("model", 6000))
+PLAN = planning.Plan(MODELS, ROWS, [0, 1, 2], {}, 3, 12, 2000)
 
 
 @pytest.mark.real
@@ -53,14 +58,19 @@ def test_a_task_has_its_published_rows_and_classes(task, train, test, classes):
 @pytest.mark.real
 def test_a_seed_changes_the_draw_and_a_rehearsal_reads_no_test_row(monkeypatch):
     (first, test), (second, again) = (tasks.draw("tweets", 500, seed, False) for seed in (0, 1))
-    assert len(first) == 500 and len(set(first.index) & set(second.index)) < 50
+    assert 490 < len(first) <= 500 and len(set(first.index) & set(second.index)) < 50
     assert test.equals(again)
     table = tasks.table
     monkeypatch.setattr(tasks, "table", lambda task, part: part == "train" and table(task, part))
     train, held_out = tasks.draw("sick", 6000, 1, rehearsal=True)
-    assert (len(train), len(held_out)) == (3000, 1500) and not set(train.index) & set(
-        held_out.index
-    )
+    assert len(held_out) == 1500 and 2900 < len(train) <= 3000
+    assert not set(train.index) & set(held_out.index)
+
+
+def test_a_training_row_that_is_related_to_a_test_row_is_left_out(monkeypatch):
+    texts = {"train": ["Where is my card?", "The app is down"], "test": ["where is my card"]}
+    monkeypatch.setattr(tasks, "table", lambda _, part: pd.DataFrame({"text": texts[part]}))
+    assert tasks.draw("banking77", 9, 0, False)[0].text.tolist() == ["The app is down"]
 
 
 def test_pairs_that_share_a_sentence_are_one_observation():
@@ -98,7 +108,7 @@ def tiny_suite(tmp_path_factory):
     """One task and seed, which runs alone, and is killed once as it is about to be timed."""
     folder, started = tmp_path_factory.mktemp("suite"), []
     asked = {"out": folder / "suite", "model": tiny.save(folder / "bert", "bert", depth=2)}
-    asked |= {"rehearse": True, "rows": 200, "tasks": "sick", "changes": QUICK | {"meter": "none"}}
+    asked |= {"rehearse": True, "rows": 200, "tasks": "sick", "changes": QUICK}
 
     def started_here(function, *arguments):
         started.append(function)
@@ -129,62 +139,102 @@ def tiny_suite(tmp_path_factory):
 
 
 @pytest.mark.real
-def test_the_gain_is_the_routers_accuracy_less_the_best_mixtures(tiny_suite):
-    run, _ = tiny_suite
-    deltas = []
-    for _, own in run.table("suite_contenders").set_index("key").groupby("seed"):
-        rivals = own.loc[["tfidf", "embeddings", "cut-1", "cut-2"]]
-        budget = max(own.seconds["router"], rivals.seconds.min())
-        best = linprog(-rivals.tuning, [rivals.seconds / budget], [1], [np.ones(4)], [1])
-        assert rivals.static @ rivals.tuning == pytest.approx(-best.fun)
-        assert rivals.static @ rivals.seconds <= budget * (1 + 1e-9)
-        deltas.append(own.accuracy["router"] - rivals.static @ rivals.accuracy)
-        assert {"cascade-1", "cascade-2", "one-threshold", "twin"} < set(own.index)
-    row = run.table("suite").set_index("against").loc["static"]
-    assert (
-        row.delta == pytest.approx(np.mean(deltas)) and row.delta_low < row.delta < row.delta_high
-    )
-    assert row.p_holm == pytest.approx(min(1, 6 * row.p)) and (row.seeds, row.rows) == (1, 100)
+def test_the_planned_gains_are_between_each_familys_best_design_at_deploys_cost(tiny_suite):
+    run, job = tiny_suite
+    result, accuracy = Result(run, job.name), run.table("suite_designs").set_index("name").accuracy
+    planned = run.table("suite").set_index("against")
+    assert planned.delta["static"] == pytest.approx(accuracy["words"] - accuracy["neither"])
+    assert planned.delta["cascades"] == pytest.approx(accuracy["both"] - accuracy["words"])
+    assert planned.p_holm.tolist() == pytest.approx((6 * planned.p).clip(upper=1).tolist())
+    assert {"cut-1, then cut-2", f"{STATIC}, then cut-2"} < set(result.members("neither"))
+    assert set(result.members("words")) - set(result.members("neither")) == {
+        "cascade-1",
+        "cascade-2",
+    }
+    for budget in (1, 1.5, 2):
+        for family in FAMILIES:
+            assert result.layers(result.best(family, budget), "choice") <= budget
+        best = result.correct(result.best("neither", budget), "choice").mean()
+        assert best >= result.correct(Design("cut-1"), "choice").mean()
 
 
 @pytest.mark.real
-def test_the_class_that_loses_most_is_the_one_by_scikit_learns_recall(tiny_suite):
+def test_no_test_row_chooses_a_design(tiny_suite):
     run, job = tiny_suite
-    arrays, row = run.arrays(job.name), run.table("suite_costs").iloc[0]
-    ours, whole = (
-        recall_score(arrays["labels"], arrays[f"{key}.test"][0], average=None)
-        for key in ("router", "cut-2")
-    )
-    enough = np.bincount(arrays["labels"]) >= 20
-    assert row.worst_change == pytest.approx((ours - whole)[enough].min())
+    result, blind = Result(run, job.name), Result(run, job.name)
+    blind.arrays = {name: one for name, one in blind.arrays.items() if "test" not in name}
+    assert [*map(blind.best, FAMILIES)] == [*map(result.best, FAMILIES)]
 
 
 @pytest.mark.real
-def test_what_is_scored_is_the_export_that_a_user_gets(tiny_suite, tmp_path):
+def test_what_is_scored_is_the_folder_that_a_user_gets(tiny_suite):
     run, job = tiny_suite
-    test, users = pd.read_csv(job.work / "test.csv"), Run(job.work / "run")
+    test, users = pd.read_csv(job.test), Run(job.work / "run")
     assert users.settings.split_seed == users.facts("training")["recipe"]["seed"] == 1
-    arguments = ["export", users.folder / "router", tmp_path, "--precision", "int8"]
-    assert main(list(map(str, arguments))) == 0
-    result = suite.Result(run, job.name)
-    key = result.form("router", recertified=True)
-    given = Router.load(tmp_path)(test.text)
-    assert [one.layer for one in given] == result.layers(key).tolist()
-    assert ([one.label for one in given] == test.label).tolist() == result.correct["test"][
-        key
-    ].tolist()
+    given = Router.load(users.folder / "deploy")(test.text)
+    labels, result = [one.label for one in given], Result(run, job.name)
+    assert [one.layer for one in given] == result.answers(Design("deploy")).layers.tolist()
+    row = run.table("suite_deploy").iloc[0]
+    assert row.accuracy == pytest.approx(accuracy_score(test.label, labels))
+
+    whole = np.take(result.facts["classes"], result.answers(result.whole).prediction)
+    common = test.label.value_counts().loc[lambda rows: rows >= 20].index
+    ours, theirs = (
+        recall_score(test.label, x, labels=common, average=None) for x in (labels, whole)
+    )
+    assert row.worst_change == pytest.approx((ours - theirs).min())
+
+
+@pytest.mark.real
+def test_a_rival_that_is_timed_answers_as_its_replay_does(tiny_suite, tmp_path):
+    run, job = tiny_suite
+    users, texts = Run(job.work / "run"), pd.read_csv(job.test).text.tolist()
+    rivals, result = (
+        Rivals(users, experiments.reopen(users), texts, tmp_path),
+        Result(run, job.name),
+    )
+    assert [one.contender.key for one in rivals.scored()] == [*result.contenders]
+    for key in (f"cut-1{THEN}cut-2", f"{STATIC}{THEN}cut-1", "cascade-2", "tfidf"):
+        halfway = result.outputs(key, "test").layers.mean()
+        design = result.within(key, halfway, "test")
+        served, replayed = np.transpose(rivals.loader(design)()(texts)), result.answers(design)
+        assert len(set(replayed.layers)) == 1 + (key != "tfidf")
+        assert (served == np.array(replayed)).mean(1).min() >= 0.95, key
+
+
+@pytest.mark.real
+def test_a_static_embedding_is_the_models_mean_for_that_token_alone(tiny_suite):
+    work = experiments.untrained(Run(tiny_suite[1].work / "run"))
+    table, tokenizer = static.distilled(work, []), work.model.backbone.tokenizer
+    tokens = np.flatnonzero(table.rows)[:3]
+    alone = torch.tensor([[tokenizer.cls_token_id, one, tokenizer.sep_token_id] for one in tokens])
+    model = AutoModel.from_pretrained(work.model.source.spec.name)
+    expected = model(alone).last_hidden_state.mean(1).detach().numpy()
+    harmonic = sum(1 / rank for rank in range(2, len(tokenizer) + 2))
+    weights = 1e-4 / (1e-4 + 1 / (tokens + 2) / harmonic)
+    found = table.vectors[table.rows[tokens]] / weights[:, None]
+    np.testing.assert_allclose(found - found[0], expected - expected[0], atol=1e-4)
+
+
+def test_a_stored_suite_of_mixtures_verifies_and_gives_its_planned_result_again(tmp_path):
+    stored = BUNDLED / "tests/stored/v3/suite"
+    assert verify(stored)[1] == 1
+    with pytest.raises(SystemExit):
+        execute("07", evidence=stored, run_dir=tmp_path)
+    assert Run(tmp_path).table("suite").equals(Run(stored).table("suite"))
+    verify(tmp_path)
 
 
 @pytest.mark.real
 def test_the_evidence_verifies_holds_no_text_and_names_its_departures(tiny_suite, tmp_path):
     run, job = tiny_suite
-    assert verify(run.folder)[1] == 6
+    assert verify(run.folder)[1] == 7
     stored = b"".join(path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
     assert not [t for t in pd.read_csv(job.work / "test.csv").text if t[:25].encode() in stored]
     assert b"Run with rehearsal True" in stored and b"no run for BANKING77" in stored
     assert Run(run.folder.parent / "again").table("suite").equals(run.table("suite"))
     altered = shutil.copytree(run.folder, tmp_path / "altered")
-    shutil.copyfile(altered / "outputs/sick-1.report.npz", altered / "outputs/sick-1.npz")
+    (altered / "outputs/sick-1.npz").write_bytes(b"")
     with pytest.raises(JouleRouteError, match="sick-1.npz was altered"):
         verify(altered)
 
@@ -192,11 +242,11 @@ def test_the_evidence_verifies_holds_no_text_and_names_its_departures(tiny_suite
 @pytest.mark.real
 def test_with_a_meter_the_cost_is_in_joules_too(tiny_suite, tmp_path, monkeypatch):
     run, job = tiny_suite
-    served, world = suite.Result(run, job.name), World(tmp_path / "world", meter="rapl")
+    served, world = Result(run, job.name), World(tmp_path / "world", meter="rapl")
 
     def load(key):
-        """Every layer takes 10 ms, and only TF-IDF draws little power."""
-        seconds, watts = 0.01 * (0.5 + served.layers(key).mean()), 2 if key == "tfidf" else 9
+        """The whole model takes twice as long as any other, at the same power."""
+        seconds, watts = 0.02 if key == "cut-2" else 0.01, 9
         return lambda: lambda texts: world.work(seconds * len(texts), watts) or texts
 
     monkeypatch.setattr(timing, "in_fresh_process", lambda function, *rest: function(*rest))
@@ -204,19 +254,26 @@ def test_with_a_meter_the_cost_is_in_joules_too(tiny_suite, tmp_path, monkeypatc
         again = Run.begin(job.name, "suite", tmp_path / "suite")
         again.save_facts(job.name, served.facts)
         again.save_arrays(job.name, served.arrays)
-        for split in (f"{job.name}.certify", f"{job.name}.report"):
-            again.save_outputs(split, run.outputs(split))
         timer, rows = Timer(again, "cpu", *find_meter("rapl", "cpu")), Rows.numbered("abcdef")
-        timer.in_fresh_processes(job.name, {k: load(k) for k in served.everyone}, rows, 2, 1, 3, 1)
+        timer.in_fresh_processes(job.name, {k: load(k) for k in served.latencies}, rows, 2, 1, 3)
     again.finish()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "remaining", lambda *_: [])
         variables = execute("07", run_dir=tmp_path / "suite")
-    costs = variables["exports"].set_index("key")
-    watts = costs.gross_joules / costs.seconds
-    assert watts["router"] - watts["tfidf"] == pytest.approx(9 - 2, rel=0.05)
-    assert ("sick", "joules", "static") in variables["secondary"].index
+    assert variables["shipped"].energy["sick"] == pytest.approx(2, rel=0.05)
     verify(tmp_path / "suite")
+
+
+def test_the_suite_is_timed_by_processor_time(tmp_path, monkeypatch):
+    """Here that clock moves by a second between any two readings."""
+    monkeypatch.setattr(timing, "in_fresh_process", lambda function, *rest: function(*rest))
+    monkeypatch.setattr(timing, "LATENCY_TEXTS", 2)
+    monkeypatch.setattr("jouleroute.energy.clock.cpu_seconds", count().__next__)
+    run = Run.begin("sick-0", "suite", tmp_path)
+    loads = {"idle": lambda: lambda texts: texts}
+    Timer(run, "cpu", None, "").in_fresh_processes("sick-0", loads, Rows.numbered("abcd"), 1, 2, 4)
+    assert read_rounds(run, "sick-0").seconds.tolist() == [0.25, 0.25]
+    assert run.measurement("sick-0")["latencies"] == {"idle": [1, 1]}
 
 
 def test_a_fresh_process_is_another_one():

@@ -63,6 +63,11 @@ def times(ratio: float) -> str:
     return ABSENT if math.isnan(ratio) else f"{number(ratio)}×"
 
 
+def speed(ratio: float) -> str:
+    """To one decimal, for a speed that varies by more than that between seeds."""
+    return f"{ratio:.1f}×"
+
+
 def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 

@@ -103,7 +103,7 @@ class Result:
         """
         if budget is None:
             budget = self.layers(Design(DEPLOY), costed_on)
-        designs = [self._within(key, budget, costed_on) for key in self.members(family)]
+        designs = [self.within(key, budget, costed_on) for key in self.members(family)]
 
         def rank(design: Design) -> tuple[float, float]:
             excess = max(self.layers(design, costed_on) - budget, 0)
@@ -111,7 +111,8 @@ class Result:
 
         return min(designs, key=rank)
 
-    def _within(self, key: str, budget: float, split: str) -> Design:
+    def within(self, key: str, budget: float, split: str) -> Design:
+        """One design, at the threshold that brings it to the budget on a split."""
         gate = self.contenders[key].gate if key in self.contenders else FULL_DEPTH
         return Design(key, within(budget, self.outputs(key, split), gate))
 
