@@ -85,7 +85,7 @@ def simulated(random, seeds, seed_spread, group_rows, rows=1200):
 @pytest.mark.parametrize("case", [(3, 0, 1), (3, 0.01, 1), (3, 0.01, 6), (2, 0.005, 1), (1, 0, 6)])
 def test_the_interval_covers_the_true_gain(case):
     random = np.random.default_rng(0)
-    found = [simulated(random, *case) for _ in range(400)]
+    found = [simulated(random, *case) for _ in range(1000)]
     assert np.mean([one.delta_low <= 0 <= one.delta_high for one in found]) >= 0.93
     assert np.mean([one.p < 0.05 / 6 for one in found]) <= 0.02
 

@@ -1,17 +1,26 @@
-"""The training recipes, cell by cell, on tiny models and a task that they can learn."""
+"""The recipes, cell by cell, on tiny models and a task that they can learn."""
 
 import json
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from transformers import AutoModel
 
 import tiny
+from jouleroute import Run
 from jouleroute.backbones.loading import load_model
 from jouleroute.backbones.sources import ModelSpec
 from jouleroute.data.task import Rows, Task
+from jouleroute.measure import timing
+from jouleroute.models.adapters import Recipe, Trainee
 from jouleroute.models.heads import Heads, uncached_logits
 from jouleroute.study import benchmarks
+from jouleroute.tables import contenders
+from jouleroute.tables.contenders import Contender
+from jouleroute.tables.verify import verify
 from notebooks import execute
 
 CLASSES = ["negative", "positive"]
@@ -74,3 +83,28 @@ def test_the_narrow_recipe_saves_its_best_trial_and_cuts_trained_alike(run_recip
     assert chosen["full_depth"] > 0.7
     assert Heads.shipped_with(out / "cut-2").layers == (2,)
     assert accuracy_of_saved(out / "cut-2") == pytest.approx(record["cuts"]["2"])
+
+
+def test_the_timed_exports_answer_as_their_models_do(tiny_study, tmp_path, monkeypatch):
+    settings = yaml.safe_load(Path(tiny_study).read_text())
+    base, adapter = tiny.save(tmp_path / "base", "bert"), tmp_path / "exits"
+    Trainee(base, CLASSES, Recipe(1, own_top=False)).save(adapter, with_heads=True)
+    Trainee(base, CLASSES, Recipe(1, cut=2)).save(adapter / "cut-2", with_heads=True)
+    settings |= {"exit_base": base, "exit_adapter": str(adapter), "narrow_adapter": str(adapter)}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(settings | {"rival": settings["model"]}))
+    for stage in ("01", "02"):
+        execute(stage, study=str(tmp_path / "study.yaml"), run_dir=tmp_path / "run")
+    monkeypatch.setattr(
+        contenders, "of", lambda _: defaultdict(lambda: Contender("", "", "", "exit"))
+    )
+    monkeypatch.setattr(timing, "in_fresh_process", lambda function, *rest: function(*rest))
+    monkeypatch.setattr(timing, "LATENCY_TEXTS", 2)
+    monkeypatch.setattr("jouleroute.measure.turns.REST_SECONDS", 0)
+    folders = {"run_dir": tmp_path / "run", "gates_from": tmp_path / "run", "out": tmp_path / "out"}
+    execute("recipes/time_exports.ipynb", **folders, cuts=[2], rounds=1)
+
+    table = Run(tmp_path / "out").table("exports").set_index("key")
+    in_float32 = Run(tmp_path / "run").outputs("report").correct[0, :, -1].mean()
+    assert table.accuracy["full"] == pytest.approx(in_float32, abs=0.05)
+    assert (table.layers["narrow-cut-2"], table.speed["rival"]) == (2, 1)
+    assert verify(tmp_path / "out")[1] == 1

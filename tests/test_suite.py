@@ -207,7 +207,8 @@ def test_a_static_embedding_is_the_models_mean_for_that_token_alone(tiny_suite):
     work = experiments.untrained(Run(tiny_suite[1].work / "run"))
     table, tokenizer = static.distilled(work, []), work.model.backbone.tokenizer
     tokens = np.flatnonzero(table.rows)[:3]
-    alone = torch.tensor([[tokenizer.cls_token_id, one, tokenizer.sep_token_id] for one in tokens])
+    opening, closing = tokenizer("").input_ids
+    alone = torch.tensor([[opening, one, closing] for one in tokens])
     model = AutoModel.from_pretrained(work.model.source.spec.name)
     expected = model(alone).last_hidden_state.mean(1).detach().numpy()
     harmonic = sum(1 / rank for rank in range(2, len(tokenizer) + 2))

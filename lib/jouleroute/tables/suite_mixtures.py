@@ -24,24 +24,21 @@ def gain(run: Run, names: list[str], against: str) -> gains.Gain:
     """Over one task's runs. Leaving out each timing process in turn gives the timer's variance."""
     differences, of_timing = [], []
     for name in names:
-        rounds = timings.read_rounds(run, name)
-        processes = [capture["process"] for capture in run.measurement(name)["captures"]]
-        process = np.take(processes, rounds.capture - 1)
-        differences.append(_differences(run, name, against, rounds))
-        others = [rounds[process != left_out] for left_out in set(processes)]
-        means = [_differences(run, name, against, part).mean() for part in others]
+        seconds = timings.by_process(run, name).seconds
+        differences.append(_differences(run, name, against, seconds.mean()))
+        others = [seconds.drop(left_out).mean() for left_out in seconds.index]
+        means = [_differences(run, name, against, costs).mean() for costs in others]
         freedom = len(means) - 1
         of_timing.append(gains.Variance(freedom * np.var(means) / len(names) ** 2, freedom))
     return gains.gain(np.array(differences), run.arrays(names[0])["groups"], of_timing)
 
 
-def _differences(run: Run, name: str, against: str, rounds: pd.DataFrame) -> np.ndarray:
+def _differences(run: Run, name: str, against: str, costs: pd.Series) -> np.ndarray:
     """For each test row: whether the router is right, less the chance that the mixture is."""
     arrays = run.arrays(name)
     everyone = contenders.recorded(run.facts(name)).values()
     planned = [one for one in everyone if one.key == one.base and (one.cut or one.key in UNCUT)]
     keys = [one.key for one in planned if one.kind in KINDS[against]]
-    costs = rounds.groupby("workload").seconds.mean()
     tuning = [np.mean(arrays[f"{key}.tune"][0] == arrays["tune_labels"]) for key in keys]
     shares = mixture(costs[keys].to_numpy(), np.array(tuning), costs["router"])
     correct = np.array([arrays[f"{key}.test"][0] == arrays["labels"] for key in ["router", *keys]])

@@ -118,15 +118,7 @@ class Result:
 
     @cached_property
     def timed(self) -> pd.DataFrame:
-        """The cost for a text: by timing process, with a column for each quantity and name.
-
-        Rounds are added up first, since a few hard texts take most of a router's time.
-        """
-        rounds = timings.read_rounds(self.run, self.name)
-        processes = [capture["process"] for capture in self.run.measurement(self.name)["captures"]]
-        rounds["process"] = np.take(processes, rounds.capture - 1)
-        quantities = rounds.columns.intersection(["seconds", "gross_joules"])
-        return rounds.pivot_table(quantities, "process", "workload")
+        return timings.by_process(self.run, self.name)
 
     @cached_property
     def latencies(self) -> dict[str, list[float]]:

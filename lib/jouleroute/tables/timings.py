@@ -118,6 +118,18 @@ def ratios(run: Run, measurement: str, reference: str) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def by_process(run: Run, measurement: str) -> pd.DataFrame:
+    """The cost per example in each fresh process, with a column for each quantity and workload.
+
+    A process's rounds are taken together, since a few hard texts take most of a router's time.
+    """
+    rounds = read_rounds(run, measurement)
+    processes = [capture["process"] for capture in run.measurement(measurement)["captures"]]
+    rounds["process"] = np.take(processes, rounds.capture - 1)
+    quantities = rounds.columns.intersection(QUANTITIES)
+    return rounds.pivot_table(quantities, "process", "workload")
+
+
 def rows_run(run: Run, measurement: str, workload: str, outputs: Outputs) -> np.ndarray:
     """Positions in `outputs` of the rows that a workload was timed on, repeats included."""
     record = run.measurement(measurement)
