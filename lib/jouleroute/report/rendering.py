@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from scipy.stats import gmean
 
 from jouleroute import tables
 from jouleroute.errors import JouleRouteError
@@ -107,8 +108,9 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         comment_start_string="{%#",
         comment_end_string="#%}",
     )
-    formats = ("text", "number", "percent", "share", "points", "times", "with_interval", "gate")
-    templates.filters |= {name: getattr(display, name) for name in (*formats, "milli", "p_value")}
+    formats = ["text", "number", "percent", "share", "points", "times", "speed", "milli"]
+    formats += ["with_interval", "gate", "p_value"]
+    templates.filters |= {name: getattr(display, name) for name in formats}
     templates.filters["title_of"] = lambda task: SOURCES[task].title
     table, shown = cache(run.table), exhibits(notebooks)
     unplaced = dict(shown)
@@ -145,6 +147,7 @@ def compose(run: Run, notebooks: Notebooks, commands: Commands) -> tuple[str, li
         "name": partial(names.short, run),
         "backbone": names.backbone,
         "suite": tables.UpToDateRun(suite.PUBLISHED) if "07" in notebooks else None,
+        "gmean": gmean,
         "lacking": suite.lacking,
         "processors": suite.processors,
         "contenders": contenders,

@@ -120,6 +120,7 @@ def suite_curves(run: Run) -> pd.DataFrame:
     """Each family's best design as the budget grows, averaged over the seeds.
 
     At `step` 0 the budget is no layer, at 1 it is deploy/'s cost, and at 2 the whole model's.
+    `work` is the budget as a share of that, or more if the family cannot get so cheap.
     """
     rows = []
     for one in each_result(run):
@@ -128,9 +129,10 @@ def suite_curves(run: Run) -> pd.DataFrame:
             budget = float(np.interp(step, [0, 1, 2], [0, shipped, one.depth]))
             for family in FAMILIES:
                 design = one.best(family, budget)
+                allowed = max(budget, one.layers(design, "choice"))
                 rows.append(
                     {"task": one.task, "family": family, "step": step}
-                    | {"work": one.layers(design) / one.depth}
+                    | {"work": allowed / one.depth}
                     | {"accuracy": one.correct(design).mean()}
                 )
     return pd.DataFrame(rows).groupby(["task", "family", "step"], sort=False).mean().reset_index()
