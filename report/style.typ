@@ -1,7 +1,11 @@
 #let blue = rgb("#0068a3")
 #show link: set text(fill: blue)
 #show figure: set block(width: 100%)
-#show figure.where(kind: "quarto-float-tbl"): set block(breakable: true)
+// Only a long table may go on over the page.
+#show figure.where(kind: "quarto-float-tbl"): it => context {
+  set block(breakable: measure(it.body, width: 16cm).height > 6cm)
+  it
+}
 #show figure.caption: set text(size: 8.8pt)
 #show figure.caption: caption => block(width: 100%, sticky: caption.position == top, align(left, caption))
 #show figure: set block(above: 1.4em, below: 1.4em)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.stats import gmean
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -17,12 +18,12 @@ from jouleroute.report import findings
 from jouleroute.report.comparisons import steps
 from jouleroute.study.suite import departures
 from jouleroute.study.suite_tasks import SOURCES
-from jouleroute.tables import UpToDateRun, comparisons, contenders
+from jouleroute.tables import UpToDateRun, contenders
 from jouleroute.tables.verify import verify
 from notebooks import execute
 
 EVIDENCE, REPORT = BUNDLED / "data/published", BUNDLED / "report/published/index.html"
-SUITE = BUNDLED / "data/suite"
+SUITE, EXPORTS = BUNDLED / "data/suite", BUNDLED / "data/sst2-exports"
 
 
 def words(path):
@@ -35,46 +36,40 @@ def suite_gains(run):
 
 
 def suite_rows(_):
-    """Each task's line in docs/suite.md."""
-    for task, rows in Run(SUITE).table("suite").groupby("task"):
-        gains = (show.with_interval(row, "delta", show.points) for row in rows.itertuples())
-        cells = (f"{gain}, {verdict}" for gain, verdict in zip(gains, rows.verdict))
-        yield f"| {SOURCES[task].title} | {rows.seeds.max()} | {' | '.join(cells)} |"
-
-
-def suite_results(_):
-    """The exploratory figures in docs/suite.md."""
-    suite = Run(SUITE)
-    won = suite.table("suite").query("against == 'static' and verdict == 'win'").task
-    runs = suite.table("suite_runs").set_index("task")
-    for shares in (runs.head_0[won], runs.layer_share.drop(won)):
-        yield f"{show.percent(shares.min(), 0)} to {show.percent(shares.max(), 0)}"
-    tweets = suite.table("suite_contenders").query("task == 'tweets'").set_index("key").accuracy
-    yield f"whole model scores {show.percent(tweets['cut-12'])}"
-    yield f"frozen embeddings {show.percent(tweets['embeddings'])}"
-    refuted = suite.table("suite_promises").refuted.any()
-    yield f"{'A' if refuted else 'No'} certificate or error bound was refuted"
+    """Each task's lines in docs/suite.md."""
+    gains = Run(SUITE).table("suite").groupby("task")
+    for row in Run(SUITE).table("suite_deploy").itertuples():
+        speeds = map(show.speed, (row.speed, row.speed_least, row.speed_most))
+        cells = [
+            SOURCES[row.task].title,
+            "{} ({} to {})".format(*speeds),
+            show.percent(row.work, 0),
+        ]
+        cells += [show.percent(row.accuracy), show.with_interval(row, "change", show.points)]
+        cells += [f"{1000 * row.latency_p95:.1f}", f"{1000 * row.whole_latency_p95:.1f}"]
+        yield f"| {' | '.join(cells)} |"
+        cells = [SOURCES[row.task].title, show.percent(row.saved_by_words, 0)]
+        for gain in gains.get_group(row.task).itertuples():
+            cells.append(f"{show.with_interval(gain, 'delta', show.points)}, {gain.verdict}")
+        yield f"| {' | '.join(cells)} |"
+    twins = Run(SUITE).table("suite_seeds").twin
+    yield f"differed by at most {show.percent((twins - 1).abs().max())}"
 
 
 def headline_figures(_):
     """The README's two sentences, whose claim must be true of the evidence too."""
-    costs = UpToDateRun(SUITE).table("suite_costs")
-    large = costs.query("time_saved > 0.5")
-    assert (large.time_saved_by_cascade > large.time_saved / 2).all()
-    for shares in (costs.time_saved, large.time_saved_by_cascade):
-        yield f"from {show.percent(shares.min(), 0)} to {show.percent(shares.max(), 0)}"
-    yield f"lost under {np.ceil(-100 * costs.change.min()):g} point"
+    shipped = Run(SUITE).table("suite_deploy")
+    assert ((shipped.speed > 2) == (shipped.saved_by_words > 0.5)).all()
+    yield f"{show.speed(shipped.speed.min())} to {show.speed(shipped.speed.max())}"
+    yield f"geometric mean of {show.speed(gmean(shipped.speed))}"
+    yield f"lost at most {-100 * shipped.change.min():.1f} points"
 
 
-def speed_figures(run):
-    found = findings.of(run)
-    speeds = comparisons.speed(run).set_index("key")
-    ours = [f"{key} int8" for key in ("router", "narrow", "narrow-cut-6", "narrow-cut-3")]
-    for key in ("full onnxruntime int8", "rival onnxruntime int8", *ours):
-        row = speeds.loc[key]
-        yield f"| {show.percent(row.accuracy)} | {1000 / row.texts_per_second:.1f} |"
-    yield from (str(found[name].figure) for name in ("fastest_beats_usual", "fastest_beats_best"))
-    yield from (str(steps(run)[change].speed) for change in ("width", "exits"))
+def export_figures(_):
+    for row in Run(EXPORTS).table("exports").itertuples():
+        cells = [show.percent(row.accuracy), show.number(row.layers), show.milli(row, "seconds")]
+        cells += [show.with_interval(row, "speed", show.times), show.milli(row, "latency_p95")]
+        yield f"| {' | '.join(cells)} |"
 
 
 def gate_figures(run):
@@ -85,18 +80,6 @@ def gate_figures(run):
     for row in (*narrow.itertuples(), *run.table("intents_shaped").itertuples()):
         accuracy = show.with_interval(row, "accuracy", show.percent)
         yield f"| {accuracy} | {row.layers:.2f} | {row.layers_p95:.0f} |"
-    yield f"runs {rivals.layers['narrow int8']:.2f} layers, not {rivals.layers['narrow']:.2f}"
-
-
-def serving_figures(run):
-    speeds, pairs = comparisons.speed(run).set_index("key"), comparisons.speed_comparisons(run)
-    usual = pairs.query("against == 'usual'").set_index(["ours", "measure"])
-    for ours in usual.index.unique("ours"):
-        for measure in ("seconds", "latency_mean", "latency_p95"):
-            yield show.with_interval(usual.loc[ours, measure], "speed", show.times)
-    for name in (*usual.index.unique("ours"), usual.theirs.iloc[0]):
-        row = speeds.loc[name]
-        yield f"| {row.peak_memory_gb:.2f} | {row.load_seconds:.1f} | {row.file_mb:.0f} |"
 
 
 def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
@@ -111,11 +94,9 @@ def test_the_evidence_verifies_and_is_small_clean_and_unmetered():
     ("page", "figures"),
     [
         ("docs/suite.md", suite_rows),
-        ("docs/suite.md", suite_results),
         ("README.md", headline_figures),
-        ("docs/performance.md", speed_figures),
+        ("docs/performance.md", export_figures),
         ("docs/performance.md", gate_figures),
-        ("docs/performance.md", serving_figures),
     ],
 )
 def test_the_quoted_figures_are_the_evidences(page, figures):
@@ -135,15 +116,16 @@ def test_notebook_06a_takes_another_gate(tmp_path, monkeypatch):
 
 
 def test_the_suites_evidence_verifies_and_is_small_clean_and_as_planned(tmp_path, monkeypatch):
-    assert verify(SUITE)[1] == 5
+    assert verify(SUITE)[1] == 7 and verify(EXPORTS)[1] == 1
     assert sum(path.stat().st_size for path in SUITE.rglob("*") if path.is_file()) < 30e6
     monkeypatch.chdir(tmp_path)
     variables = execute("07")  # as under `./run lab`
     run = variables["run"]
-    assert variables["gains"].verdict.equals(Run(SUITE).table("suite").verdict)
-    assert not [one for one in departures(variables["plan"], run) if one.startswith("Run with")]
+    assert [*variables["planned"].verdict] == [*Run(SUITE).table("suite").verdict]
+    assert not departures(variables["plan"], run)
+    assert (variables["seeds_run"].twin - 1).abs().max() < 0.05
     for facts in map(run.facts, run.facts("suite")["runs"]):
-        assert "dirty" not in facts["commit"] and max(facts["peak_memory_gb"]) < 8
+        assert "dirty" not in facts["commit"] and facts["peak_memory_gb"] < 8
 
 
 def test_the_steps_of_the_speed_up_multiply_to_the_headline():
