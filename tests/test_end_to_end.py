@@ -177,7 +177,7 @@ def test_the_report_with_a_meter_gives_joules(finished, tmp_path, monkeypatch, n
             source, target = (parent / "notebooks" / name for parent in (BUNDLED, folder))
             papermill.execute_notebook(source, target, parameters, progress_bar=False)
     text, unlinked = traced(Run(folder), tmp_path)
-    assert "raw powermetrics log" in text and "Net energy saved" in text
+    assert "raw powermetrics log" in text and "of the metered net energy saved" in text
     assert "Net energy, mJ" in text and not unlinked
     assert "not measured" not in text and "No energy" not in text
     assert (Run(folder).table("rivals").gross_joules > 0).all()

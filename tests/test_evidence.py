@@ -70,7 +70,8 @@ def test_a_report_is_composed_of_whichever_notebooks_have_run(stages, tmp_path, 
         execute(stage, evidence=FIRST / "published", run_dir=tmp_path)
     page = " ".join(composed(Run(tmp_path)).split())
     assert "a text runs 7.3 of the 12 layers" in page
-    assert ("A skipped layer is not a saving" in page) == ("03" in stages)
+    # Notebook 04 reads the timings of 03, and so brings them from the evidence.
+    assert ("A skipped layer is not a saving" in page) == bool(stages)
 
 
 def test_under_lab_any_notebook_opens_on_the_evidence(

@@ -39,12 +39,8 @@ def suite_rows(_):
     """Each task's lines in docs/suite.md."""
     gains = Run(SUITE).table("suite").groupby("task")
     for row in Run(SUITE).table("suite_deploy").itertuples():
-        speeds = map(show.speed, (row.speed, row.speed_least, row.speed_most))
-        cells = [
-            SOURCES[row.task].title,
-            "{} ({} to {})".format(*speeds),
-            show.percent(row.work, 0),
-        ]
+        speed, least, most = map(show.speed, (row.speed, row.speed_least, row.speed_most))
+        cells = [SOURCES[row.task].title, f"{speed} ({least} to {most})", show.percent(row.work, 0)]
         cells += [show.percent(row.accuracy), show.with_interval(row, "change", show.points)]
         cells += [f"{1000 * row.latency_p95:.1f}", f"{1000 * row.whole_latency_p95:.1f}"]
         yield f"| {' | '.join(cells)} |"
