@@ -10,6 +10,8 @@ from jouleroute import Run
 from jouleroute.files import BUNDLED
 from jouleroute.report import commands
 from jouleroute.report.commands import Commands
+from jouleroute.study.tidy import difference
+from jouleroute.tables import UpToDateRun
 from jouleroute.tables.verify import hashed_only
 from notebooks import composed
 
@@ -71,11 +73,8 @@ def test_the_published_report_recomputes_its_own_tables(checkout, tiny_study, mo
     for stored, again in (("published", "published-again"), ("suite", "suite-evidence")):
         tables = {path.stem for path in Path("data", stored).glob("results/*.csv")}
         for name in tables - set(hashed_only(Run(f"data/{stored}"))):
-            stored_table, recomputed = (
-                Path(folder, "results", f"{name}.csv").read_bytes()
-                for folder in (f"data/{stored}", f"runs/{again}")
-            )
-            assert stored_table == recomputed, name
+            stored_table = UpToDateRun(f"data/{stored}").table(name)
+            assert not difference(stored_table, Run(f"runs/{again}").table(name)), name
 
 
 def test_a_run_outside_the_checkout_is_reached_from_its_own_folder(tmp_path):
