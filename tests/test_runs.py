@@ -115,7 +115,7 @@ def test_notebooks_are_committed_without_outputs():
     notebooks = [
         path for path in (BUNDLED / "notebooks").rglob("*.ipynb") if "checkpoint" not in path.name
     ]
-    assert len(notebooks) == 15
+    assert len(notebooks) == 16
     assert not [path for path in notebooks if '"output_type"' in path.read_text()]
 
 
