@@ -73,8 +73,12 @@ def test_the_published_report_recomputes_its_own_tables(checkout, tiny_study, mo
     for stored, again in (("published", "published-again"), ("suite", "suite-evidence")):
         tables = {path.stem for path in Path("data", stored).glob("results/*.csv")}
         for name in tables - set(hashed_only(Run(f"data/{stored}"))):
-            stored_table = UpToDateRun(f"data/{stored}").table(name)
-            assert not difference(stored_table, Run(f"runs/{again}").table(name)), name
+            first, second = Path("data", stored), Path("runs", again)
+            if name in ("duels", "rivals"):  # an old rule's marks are dropped as these are read
+                assert not difference(UpToDateRun(first).table(name), Run(second).table(name))
+            else:
+                file = f"results/{name}.csv"
+                assert (first / file).read_bytes() == (second / file).read_bytes(), name
 
 
 def test_a_run_outside_the_checkout_is_reached_from_its_own_folder(tmp_path):
